@@ -1,0 +1,240 @@
+package config
+
+import (
+	"encoding/json"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/intstr"
+	"k8s.io/apimachinery/pkg/util/validation"
+)
+
+// setting is one value of config.yaml, with its place.
+type setting struct {
+	r    *reader
+	doc  Document
+	path string
+	raw  json.RawMessage
+}
+
+// fields says how to read each field that a map may have.
+type fields map[string]func(setting)
+
+// readSettings fills in the gate, and what applies to each of in's DaemonSets.
+func (r *reader) readSettings(content []byte, in *Input) {
+	// With a manifest refused, a name that seems unknown may well be right.
+	manifestsRead := len(r.problems) == 0
+	root := setting{r: r, doc: Document{key: SettingsKey}, raw: json.RawMessage("null")}
+	for i, doc := range r.documents(SettingsKey, content) {
+		switch {
+		case doc.Kind() != "":
+			r.refuse(doc, "", "this key is for settings, and holds a manifest", "give the manifest any other key")
+		case i > 0:
+			r.refuse(doc, "", "the settings are in more than one document", "remove the --- line")
+		default:
+			r.refuseRepeats(doc, doc.tree)
+			root.doc, root.raw = doc, doc.JSON
+		}
+	}
+
+	in.Gate = DefaultGate()
+	rollout := DefaultRollout()
+	var overrides []setting
+	root.read(fields{
+		"gate":       func(s setting) { s.readGate(&in.Gate) },
+		"rollout":    func(s setting) { s.readRollout(&rollout) },
+		"daemonSets": func(s setting) { overrides = append(overrides, s) },
+	})
+	if !manifestsRead {
+		return
+	}
+	for i := range in.DaemonSets {
+		in.DaemonSets[i].Rollout = rollout
+		in.DaemonSets[i].Required = len(in.Gate.Require) == 0
+	}
+	for i, name := range in.Gate.Require {
+		if ds := root.child(fmt.Sprintf("gate.require[%d]", i), nil).resolve(in, name); ds != nil {
+			ds.Required = true
+		}
+	}
+	for _, s := range overrides {
+		s.readOverrides(in)
+	}
+	root.checkCombinations(in)
+}
+
+func (s setting) readGate(g *Gate) {
+	s.read(fields{
+		"taint":             taint(&g.Taint),
+		"require":           list(&g.Require),
+		"csiDrivers":        list(&g.CSIDrivers),
+		"ifIneligible":      oneOf(&g.IfIneligible, IneligibleHold, IneligibleSkip),
+		"schedulingTimeout": duration(&g.SchedulingTimeout, time.Second),
+		"readinessTimeout":  duration(&g.ReadinessTimeout, time.Second),
+		"onTimeout":         oneOf(&g.OnTimeout, TimeoutKeep, TimeoutRemove),
+		"placement":         oneOf(&g.Placement, PlacementController, PlacementBuiltin),
+		"dryRun":            boolean(&g.DryRun),
+	})
+	for i, driver := range g.CSIDrivers {
+		if len(validation.IsDNS1123Subdomain(strings.ToLower(driver))) > 0 {
+			s.child(fmt.Sprintf("csiDrivers[%d]", i), nil).refuse(
+				fmt.Sprintf("%q is no CSI driver name", driver), "write the name that `kubectl get csidrivers` shows")
+		}
+	}
+}
+
+func (s setting) readRollout(r *Rollout) {
+	soakSetHere := false
+	s.read(fields{
+		"canaryNodes":      amount(&r.CanaryNodes),
+		"canarySoak":       func(s setting) { duration(&r.CanarySoak, 0)(s); soakSetHere = true },
+		"progressDeadline": duration(&r.ProgressDeadline, time.Second),
+		"onFailure":        oneOf(&r.OnFailure, FailureRollback, FailurePause),
+		"surgeFallback":    oneOf(&r.SurgeFallback, FallbackSkip, FallbackReplace),
+		"maxShrink":        amount(&r.MaxShrink),
+		"paused":           boolean(&r.Paused),
+	})
+	if soakSetHere && r.CanarySoak.Duration > 0 && isZero(&r.CanaryNodes) {
+		s.child("canarySoak", nil).refuse("with canaryNodes: 0 there is no canary to soak", "remove one of the two")
+	}
+}
+
+func (s setting) readOverrides(in *Input) {
+	entries := s.entries()
+	namedAs := map[*DaemonSet]string{}
+	for _, name := range slices.Sorted(maps.Keys(entries)) {
+		entry := s.child(name, entries[name])
+		ds := entry.resolve(in, name)
+		if ds == nil {
+			continue
+		}
+		if other, repeated := namedAs[ds]; repeated {
+			entry.refuse(fmt.Sprintf("this DaemonSet is also named as %q", other), "keep one of the two")
+		}
+		namedAs[ds] = name
+		entry.read(fields{"rollout": func(s setting) { s.readRollout(&ds.Rollout) }})
+	}
+}
+
+func (s setting) refuse(cause, mend string) { s.r.refuse(s.doc, s.path, cause, mend) }
+
+func (s setting) child(name string, raw json.RawMessage) setting {
+	return setting{r: s.r, doc: s.doc, path: join(s.path, name), raw: raw}
+}
+
+func (s setting) entries() map[string]json.RawMessage {
+	var entries map[string]json.RawMessage
+	if json.Unmarshal(s.raw, &entries) != nil {
+		s.refuse("this is no map of fields", "write each field as `name: value`, on an indented line of its own")
+	}
+	return entries
+}
+
+// read visits the fields that are present. One with no value keeps its default.
+func (s setting) read(known fields) {
+	entries := s.entries()
+	for _, name := range slices.Sorted(maps.Keys(entries)) {
+		switch read := known[name]; {
+		case read == nil:
+			s.r.refuseUnknown(s.doc, s.path, name, slices.Sorted(maps.Keys(known)))
+		case string(entries[name]) != "null":
+			read(s.child(name, entries[name]))
+		}
+	}
+}
+
+// text is the value as written, quoted or not.
+func (s setting) text() string {
+	var text string
+	if json.Unmarshal(s.raw, &text) != nil {
+		return string(s.raw)
+	}
+	return text
+}
+
+func oneOf[T ~string](into *T, a, b T) func(setting) {
+	return func(s setting) {
+		if *into = T(s.text()); *into != a && *into != b {
+			s.refuse(fmt.Sprintf("unknown value %q", *into), fmt.Sprintf("write %s or %s", a, b))
+		}
+	}
+}
+
+func boolean(into *bool) func(setting) {
+	return func(s setting) {
+		if *into = s.text() == "true"; !*into && s.text() != "false" {
+			s.refuse(fmt.Sprintf("unknown value %q", s.text()), "write true or false")
+		}
+	}
+}
+
+func list(into *[]string) func(setting) {
+	return func(s setting) {
+		if json.Unmarshal(s.raw, into) != nil {
+			*into = nil
+			s.refuse("this is no list of names", "write it as [first, second]")
+		}
+	}
+}
+
+// maxDuration keeps sums of durations far from overflow.
+const maxDuration = 365 * 24 * time.Hour
+
+func duration(into *metav1.Duration, least time.Duration) func(setting) {
+	return func(s setting) {
+		switch d, err := time.ParseDuration(s.text()); {
+		case err != nil:
+			s.refuse(fmt.Sprintf("%q is no duration", s.text()), "write a number and a unit with no space, such as 90s, 10m or 1h30m")
+		case d < least || d > maxDuration:
+			s.refuse(fmt.Sprintf("%s is out of range", d), fmt.Sprintf("write a duration from %s to %.0fh", least, maxDuration.Hours()))
+		default:
+			into.Duration = d
+		}
+	}
+}
+
+func amount(into *intstr.IntOrString) func(setting) {
+	return func(s setting) {
+		digits, percent := strings.CutSuffix(s.text(), "%")
+		switch n, err := strconv.ParseInt(digits, 10, 32); {
+		case err != nil || n < 0 || percent && n > 100:
+			s.refuse(fmt.Sprintf("%q is no number of nodes", s.text()), "write a whole number such as 2, or a percentage from 0% to 100%")
+		case percent:
+			*into = intstr.FromString(fmt.Sprintf("%d%%", n))
+		default:
+			*into = intstr.FromInt32(int32(n))
+		}
+	}
+}
+
+func isZero(amount *intstr.IntOrString) bool {
+	n, _ := intstr.GetScaledValueFromIntOrPercent(amount, 100, true)
+	return n == 0
+}
+
+func taint(into *corev1.Taint) func(setting) {
+	const form = "write it as example.com/not-ready=value:NoSchedule, where the value is optional"
+	return func(s setting) {
+		pair, effect, _ := strings.Cut(s.text(), ":")
+		key, value, _ := strings.Cut(pair, "=")
+		t := corev1.Taint{Key: key, Value: value, Effect: corev1.TaintEffect(effect)}
+		switch {
+		case len(validation.IsQualifiedName(key)) > 0:
+			s.refuse(fmt.Sprintf("%q is no valid taint key", key), form)
+		case len(validation.IsValidLabelValue(value)) > 0:
+			s.refuse(fmt.Sprintf("%q is no valid taint value", value), form)
+		case t.Effect != corev1.TaintEffectNoSchedule && t.Effect != corev1.TaintEffectNoExecute:
+			s.refuse(fmt.Sprintf("a gate needs the effect NoSchedule or NoExecute, and this has %q", effect), form)
+		case strings.HasPrefix(key, "node.kubernetes.io/") || strings.HasPrefix(key, "node.cloudprovider.kubernetes.io/"):
+			s.refuse("Kubernetes itself sets and removes this taint", "choose a key under a domain of your own")
+		default:
+			*into = t
+		}
+	}
+}
