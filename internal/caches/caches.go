@@ -1,0 +1,230 @@
+// Package caches watches the cluster: nodes everywhere, and everything else
+// only in the namespaces in use.
+package caches
+
+import (
+	"cmp"
+	"context"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/tools/cache"
+
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
+)
+
+// Listener is told what has changed. Its methods must not block.
+type Listener interface {
+	// NodeChanged is for a node's labels, taints, readiness or CSI drivers: never a heartbeat.
+	NodeChanged(name string)
+	PodChanged(pod *view.Pod)
+	// NamespaceChanged is for its DaemonSets, their revisions and holders, and for its caches having synced.
+	NamespaceChanged(namespace string)
+}
+
+// Cluster is all the caches.
+type Cluster struct {
+	Nodes *Store[*view.Node]
+
+	client    kubernetes.Interface
+	listeners []Listener
+	running   sync.WaitGroup
+
+	mu         sync.RWMutex
+	namespaces map[string]*Namespace
+	csiNodes   *Store[*view.CSINode]
+}
+
+// New returns caches that watch nothing yet.
+func New(client kubernetes.Interface) *Cluster {
+	return &Cluster{client: client, namespaces: map[string]*Namespace{}}
+}
+
+// Start watches nodes until ctx ends. It must be the first call.
+func (c *Cluster) Start(ctx context.Context, listeners ...Listener) {
+	c.listeners = listeners
+	// Listeners hear of a node after the store has it, too late to date a taint.
+	var mu sync.Mutex
+	last := map[string]*view.Node{}
+	started := make(chan struct{})
+	defer close(started)
+	c.Nodes = watch(ctx, func(f func()) { c.running.Go(func() { <-started; f() }) }, source[*corev1.Node, *view.Node]{
+		client: c.client.CoreV1().RESTClient(), resource: "nodes", example: &corev1.Node{},
+		reduce: func(node *corev1.Node) *view.Node {
+			mu.Lock()
+			defer mu.Unlock()
+			last[node.Name] = view.OfNode(node, last[node.Name], time.Now())
+			return last[node.Name]
+		},
+		changed: func(before, after *view.Node) {
+			if after == nil {
+				mu.Lock()
+				if known := last[before.Name]; known != nil && known.UID == before.UID {
+					delete(last, before.Name)
+				}
+				mu.Unlock()
+			}
+			if before == nil || after == nil || !sameNode(before, after) {
+				c.nodeChanged(cmp.Or(before, after).Name)
+			}
+		},
+	})
+}
+
+func sameNode(a, b *view.Node) bool {
+	return a.UID == b.UID && a.Dead == b.Dead && maps.Equal(a.Labels, b.Labels) && equality.Semantic.DeepEqual(a.Spec.Taints, b.Spec.Taints)
+}
+
+func (c *Cluster) nodeChanged(name string) {
+	for _, l := range c.listeners {
+		l.NodeChanged(name)
+	}
+}
+
+// Wait blocks until every watch has ended with its context.
+func (c *Cluster) Wait() { c.running.Wait() }
+
+// Namespace is the caches of one namespace.
+type Namespace struct {
+	Pods       *Store[*view.Pod]
+	DaemonSets *Store[*appsv1.DaemonSet]
+	Revisions  *Store[*appsv1.ControllerRevision]
+	Holders    *Store[*corev1.PodTemplate]
+
+	stop context.CancelFunc
+}
+
+const byNode = "node"
+
+// PodsOn returns the pods that are bound or pinned to a node.
+func (n *Namespace) PodsOn(node string) []*view.Pod {
+	// The one error is for an index that does not exist.
+	pods, _ := n.Pods.informer.GetIndexer().ByIndex(byNode, node)
+	return all[*view.Pod](pods)
+}
+
+// NodesWithPods lists the nodes, existing or not, that PodsOn has pods for.
+func (n *Namespace) NodesWithPods() []string {
+	return n.Pods.informer.GetIndexer().ListIndexFuncValues(byNode)
+}
+
+// Synced reports whether all the caches have had their first full list.
+func (n *Namespace) Synced() bool {
+	return n.Pods.Synced() && n.DaemonSets.Synced() && n.Revisions.Synced() && n.Holders.Synced()
+}
+
+// Denial is the first missing permission that keeps the caches from syncing,
+// once each of them has either synced or been denied.
+func (n *Namespace) Denial() error {
+	denials := []error{n.Pods.denial(), n.DaemonSets.denial(), n.Revisions.denial(), n.Holders.denial()}
+	for i, synced := range []bool{n.Pods.Synced(), n.DaemonSets.Synced(), n.Revisions.Synced(), n.Holders.Synced()} {
+		if !synced && denials[i] == nil {
+			return nil
+		}
+	}
+	return cmp.Or(denials...)
+}
+
+// Namespace returns the caches of a namespace in use, or nil.
+func (c *Cluster) Namespace(name string) *Namespace {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	return c.namespaces[name]
+}
+
+// Use watches exactly the given namespaces.
+func (c *Cluster) Use(ctx context.Context, namespaces []string) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for name, n := range c.namespaces {
+		if !slices.Contains(namespaces, name) {
+			n.stop()
+			delete(c.namespaces, name)
+		}
+	}
+	for _, name := range namespaces {
+		if c.namespaces[name] == nil {
+			c.namespaces[name] = c.watchNamespace(ctx, name)
+		}
+	}
+}
+
+func (c *Cluster) watchNamespace(ctx context.Context, name string) *Namespace {
+	ctx, stop := context.WithCancel(ctx)
+	core, apps := c.client.CoreV1().RESTClient(), c.client.AppsV1().RESTClient()
+	changed := func() {
+		for _, l := range c.listeners {
+			l.NamespaceChanged(name)
+		}
+	}
+	return &Namespace{
+		stop: stop,
+		Pods: watch(ctx, c.running.Go, source[*corev1.Pod, *view.Pod]{
+			client: core, resource: "pods", namespace: name, example: &corev1.Pod{}, reduce: view.OfPod, settled: changed,
+			indexers: cache.Indexers{byNode: func(pod any) ([]string, error) { return []string{as[*view.Pod](pod).Node}, nil }},
+			changed: func(before, after *view.Pod) {
+				for _, l := range c.listeners {
+					if before != nil && (after == nil || before.Controller != after.Controller || before.Node != after.Node) {
+						l.PodChanged(before)
+					}
+					if after != nil {
+						l.PodChanged(after)
+					}
+				}
+			},
+		}),
+		DaemonSets: watch(ctx, c.running.Go, whole(apps, "daemonsets", name, &appsv1.DaemonSet{}, changed, nil)),
+		Revisions:  watch(ctx, c.running.Go, whole(apps, "controllerrevisions", name, &appsv1.ControllerRevision{}, changed, nil)),
+		Holders: watch(ctx, c.running.Go, whole(core, "podtemplates", name, &corev1.PodTemplate{}, changed,
+			func(options *metav1.ListOptions) { options.LabelSelector = names.Managed })),
+	}
+}
+
+// whole is the source of objects that are few, and kept as they are.
+func whole[T Object](client cache.Getter, resource, namespace string, example T, changed func(), narrow func(*metav1.ListOptions)) source[T, T] {
+	return source[T, T]{
+		client: client, resource: resource, namespace: namespace, example: example, narrow: narrow,
+		reduce: func(object T) T { return object }, changed: func(_, _ T) { changed() }, settled: changed,
+	}
+}
+
+// WatchConfigMap watches one ConfigMap by name, so that RBAC can be as narrow.
+func (c *Cluster) WatchConfigMap(ctx context.Context, namespace, name string, changed func()) *Store[*corev1.ConfigMap] {
+	src := whole(c.client.CoreV1().RESTClient(), "configmaps", namespace, &corev1.ConfigMap{}, changed, func(options *metav1.ListOptions) {
+		options.FieldSelector = fields.OneTermEqualSelector(metav1.ObjectNameField, name).String()
+	})
+	src.settled = nil
+	return watch(ctx, c.running.Go, src)
+}
+
+// WatchCSINodes starts to watch CSINodes, unless that has been done.
+func (c *Cluster) WatchCSINodes(ctx context.Context) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.csiNodes == nil {
+		c.csiNodes = watch(ctx, c.running.Go, source[*storagev1.CSINode, *view.CSINode]{
+			client: c.client.StorageV1().RESTClient(), resource: "csinodes", example: &storagev1.CSINode{}, reduce: view.OfCSINode,
+			changed: func(before, after *view.CSINode) { c.nodeChanged(cmp.Or(before, after).Name) },
+		})
+	}
+}
+
+// CSINode returns a node's CSINode, or nil if none has been seen.
+func (c *Cluster) CSINode(name string) *view.CSINode {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	if c.csiNodes == nil {
+		return nil
+	}
+	return c.csiNodes.Get("", name)
+}

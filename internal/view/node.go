@@ -1,0 +1,108 @@
+package view
+
+import (
+	"bytes"
+	"slices"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
+)
+
+// Node is what we know of a node.
+type Node struct {
+	corev1.Node // name, UID, version, labels, timestamps and taints
+
+	// Dead is set when the Ready condition is there and not true.
+	Dead bool
+	// Changed is when Dead took its value.
+	Changed time.Time
+	// TaintedLate says, by key, when each taint came that the node did not join
+	// with. A time may be later than the truth, and is never earlier.
+	TaintedLate map[string]time.Time
+}
+
+// DeepCopyObject shares all that it can, since a view never changes.
+func (n *Node) DeepCopyObject() runtime.Object { return new(*n) }
+
+// OfNode makes the view of a node. Previous is the last view of that name, or nil.
+func OfNode(node *corev1.Node, previous *Node, now time.Time) *Node {
+	n := &Node{Node: corev1.Node{ObjectMeta: meta(&node.ObjectMeta), Spec: corev1.NodeSpec{Taints: node.Spec.Taints}}}
+	for _, c := range node.Status.Conditions {
+		if c.Type == corev1.NodeReady {
+			n.Dead, n.Changed = c.Status != corev1.ConditionTrue, c.LastTransitionTime.Time
+		}
+	}
+	for _, taint := range node.Spec.Taints {
+		came := now
+		switch {
+		case previous == nil || previous.UID != node.UID:
+			came = lastTainted(node, now)
+		case slices.ContainsFunc(previous.Spec.Taints, func(had corev1.Taint) bool { return had.Key == taint.Key }):
+			came = previous.TaintedLate[taint.Key]
+		}
+		if came.IsZero() {
+			continue
+		}
+		if n.TaintedLate == nil {
+			n.TaintedLate = map[string]time.Time{}
+		}
+		n.TaintedLate[taint.Key] = came
+	}
+	return n
+}
+
+// lastTainted bounds the age of taints that we did not see arrive, or is zero if
+// the node joined with them. Taints are one atomic field, so whoever changed any
+// of them last owns them all.
+func lastTainted(node *corev1.Node, now time.Time) time.Time {
+	if len(node.ManagedFields) == 0 {
+		return now
+	}
+	var written time.Time
+	for _, entry := range node.ManagedFields {
+		if entry.Time != nil && entry.FieldsV1 != nil && bytes.Contains(entry.FieldsV1.GetRawBytes(), []byte(`"f:taints"`)) {
+			written = Latest(written, entry.Time.Time)
+		}
+	}
+	switch {
+	case !written.After(node.CreationTimestamp.Time):
+		return time.Time{}
+	case EndOfSecond(written).After(now):
+		return now
+	default:
+		return EndOfSecond(written)
+	}
+}
+
+// EndOfSecond is the latest moment that an API timestamp, cut to whole seconds, can stand for.
+func EndOfSecond(t time.Time) time.Time { return t.Add(time.Second) }
+
+// CSINode is the drivers that have registered with a node's kubelet.
+type CSINode struct {
+	metav1.TypeMeta
+	metav1.ObjectMeta
+
+	NodeUID types.UID // empty if the object names no owner
+	Drivers []string
+}
+
+// DeepCopyObject shares all that it can, since a view never changes.
+func (c *CSINode) DeepCopyObject() runtime.Object { return new(*c) }
+
+// OfCSINode makes the view of a CSINode.
+func OfCSINode(csi *storagev1.CSINode) *CSINode {
+	c := &CSINode{ObjectMeta: metav1.ObjectMeta{Name: csi.Name, ResourceVersion: csi.ResourceVersion}}
+	for _, owner := range csi.OwnerReferences {
+		if owner.Kind == "Node" {
+			c.NodeUID = owner.UID
+		}
+	}
+	for _, driver := range csi.Spec.Drivers {
+		c.Drivers = append(c.Drivers, intern(driver.Name))
+	}
+	return c
+}

@@ -1,0 +1,87 @@
+package daemon
+
+import (
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promauto"
+
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon/plan"
+)
+
+// The label is not called namespace, which Prometheus gives to the scraped pod's own.
+const daemonSetLabel = "daemonset"
+
+type metrics struct {
+	phase, nodes, blocked *prometheus.GaugeVec
+	verdicts, jobs        *prometheus.CounterVec
+}
+
+func newMetrics(registry prometheus.Registerer) *metrics {
+	with := promauto.With(registry)
+	return &metrics{
+		phase: with.NewGaugeVec(prometheus.GaugeOpts{
+			Name: "dsreadiness_rollout_phase", Help: "1 for the phase that a DaemonSet's rollout is in, and 0 for the others.",
+		}, []string{daemonSetLabel, "phase"}),
+		nodes: with.NewGaugeVec(prometheus.GaugeOpts{
+			Name: "dsreadiness_rollout_nodes", Help: "Nodes by their state with regard to the revision being rolled out.",
+		}, []string{daemonSetLabel, "state"}),
+		blocked: with.NewGaugeVec(prometheus.GaugeOpts{
+			Name: "dsreadiness_daemonset_blocked", Help: "1 while a DaemonSet cannot be managed, as for a missing permission.",
+		}, []string{daemonSetLabel}),
+		verdicts: with.NewCounterVec(prometheus.CounterOpts{
+			Name: "dsreadiness_rollout_verdicts_total", Help: "Rollouts started, promoted, completed, failed and rolled back.",
+		}, []string{daemonSetLabel, "verdict"}),
+		jobs: with.NewCounterVec(prometheus.CounterOpts{
+			Name: "dsreadiness_pod_jobs_total", Help: "Series of pod writes for one node, by purpose and result.",
+		}, []string{daemonSetLabel, "purpose", "result"}),
+	}
+}
+
+func truth(holds bool) float64 {
+	if holds {
+		return 1
+	}
+	return 0
+}
+
+func (m *metrics) setReport(key config.Key, report plan.Report) {
+	for _, phase := range plan.Phases() {
+		m.phase.WithLabelValues(key.String(), string(phase)).Set(truth(phase == report.Phase))
+	}
+	for state, n := range map[string]int{
+		"desired": report.Desired, "updated": report.Updated, "joining": report.Joining,
+		"skipped": len(report.Skipped), "blocking": len(report.Blocking),
+	} {
+		m.nodes.WithLabelValues(key.String(), state).Set(float64(n))
+	}
+	// A counter that first appears at 1 shows no increase.
+	for _, verdict := range []plan.Verdict{plan.Started, plan.Promoted, plan.Completed, plan.Failed, plan.RolledBack} {
+		m.verdicts.WithLabelValues(key.String(), string(verdict))
+	}
+}
+
+func (m *metrics) setBlocked(key config.Key, blocked bool) {
+	m.blocked.WithLabelValues(key.String()).Set(truth(blocked))
+}
+
+func (m *metrics) countVerdict(key config.Key, verdict plan.Verdict) {
+	m.verdicts.WithLabelValues(key.String(), string(verdict)).Inc()
+}
+
+func (m *metrics) countJob(key config.Key, job plan.Job, outcome plan.Outcome) {
+	result := "done"
+	switch {
+	case outcome.Refusal != plan.NoSetback:
+		result = "refused"
+	case outcome.Failed:
+		result = "failed"
+	}
+	m.jobs.WithLabelValues(key.String(), string(job.Purpose), result).Inc()
+}
+
+// forget drops the gauges of a DaemonSet that is no longer ours.
+func (m *metrics) forget(key config.Key) {
+	for _, gauge := range []*prometheus.GaugeVec{m.phase, m.nodes, m.blocked} {
+		gauge.DeletePartialMatch(prometheus.Labels{daemonSetLabel: key.String()})
+	}
+}
