@@ -1,0 +1,214 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon/plan"
+)
+
+const pollInterval = 250 * time.Millisecond
+
+func rolloutCommand(s *session) *cobra.Command {
+	parent := &cobra.Command{
+		Use: "rollout", Short: "Follow and steer rollouts", Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error { return cmd.Help() },
+	}
+	add := func(verb, short string, run func(context.Context, []string) error) *cobra.Command {
+		cmd := &cobra.Command{
+			Use: verb + " [[NAMESPACE/]NAME...]", Short: short, RunE: s.connected(run),
+			ValidArgsFunction: s.completing(func(ctx context.Context) ([]string, error) {
+				inst, err := s.load(ctx)
+				var offered []string
+				for _, key := range inst.Keys() {
+					offered = append(offered, key.Name)
+				}
+				return offered, err
+			}),
+		}
+		parent.AddCommand(cmd)
+		return cmd
+	}
+	var timeout time.Duration
+	add("status", "Wait until the ConfigMap's current content is rolled out, and fail if it is not", func(ctx context.Context, named []string) error {
+		return s.await(ctx, named, timeout)
+	}).Flags().DurationVar(&timeout, "timeout", 0, "Fail after this long; 0 waits for ever.")
+	add("history", "List the latest turns of each DaemonSet's rollouts", s.history)
+	add("pause", "Replace no more pods; new nodes still get theirs", s.pause)
+	add("resume", "Go on after a pause, or after a failure under onFailure: pause", s.resume)
+	add("promote", "Make the candidate the proven revision without waiting for its canary", s.promote)
+	add("abort", "Give up the unfinished release, and roll back", s.abort)
+	return parent
+}
+
+func released(ds *appsv1.DaemonSet) bool { return ds.Annotations[names.Released] != "" }
+
+// standing is where the wait for one DaemonSet, or for the ConfigMap, stands.
+type standing struct {
+	DaemonSet config.Key `json:"daemonSet,omitzero"`
+	Done      bool       `json:"done"`
+	Failed    bool       `json:"failed,omitempty"`
+	Message   string     `json:"message"`
+}
+
+func (s standing) String() string {
+	if s.DaemonSet.Name == "" {
+		return s.Message
+	}
+	return s.DaemonSet.String() + ": " + s.Message
+}
+
+type standings []standing
+
+func (all standings) write(p *page) {
+	for _, s := range all {
+		p.line("%s", s)
+	}
+}
+
+func (s *session) await(ctx context.Context, named []string, timeout time.Duration) error {
+	if timeout > 0 {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(ctx, timeout)
+		defer cancel()
+	}
+	var last standings
+	var verdict error
+	for ; ctx.Err() == nil; pause(ctx, pollInterval) {
+		now, err := s.standings(ctx, named)
+		if _, mistaken := errors.AsType[config.Problem](err); mistaken || err != nil && last == nil {
+			return err
+		}
+		// A pipeline should outlast an apiserver's restart.
+		if err != nil {
+			continue
+		}
+		news := slices.DeleteFunc(slices.Clone(now), func(st standing) bool { return slices.Contains(last, st) || st.Failed })
+		if last = now; s.format == asText {
+			verdict = s.print(news)
+		}
+		if failed := slices.IndexFunc(now, func(st standing) bool { return st.Failed }); failed >= 0 {
+			verdict = errors.New(now[failed].String())
+		}
+		if verdict != nil || !slices.ContainsFunc(now, func(st standing) bool { return !st.Done }) {
+			break
+		}
+	}
+	if waiting := slices.IndexFunc(last, func(st standing) bool { return !st.Done }); verdict == nil && waiting >= 0 {
+		verdict = fmt.Errorf("not rolled out (%w): %s", context.Cause(ctx), last[waiting])
+	}
+	if last == nil {
+		return context.Cause(ctx)
+	}
+	if s.format != asText {
+		return errors.Join(verdict, s.print(last))
+	}
+	return verdict
+}
+
+func (s *session) standings(ctx context.Context, named []string) (standings, error) {
+	inst, err := s.load(ctx)
+	switch {
+	case err != nil:
+		return nil, err
+	case inst.configMap == nil:
+		return standings{{Failed: true, Message: s.errNoConfigMap().Error()}}, nil
+	case inst.refused():
+		return standings{{Failed: true, Message: inst.errRefused().Error()}}, nil
+	case !inst.current():
+		return standings{{Message: "waiting for the controller to read ConfigMap " + s.key.String()}}, nil
+	}
+	picked, err := inst.pick(named)
+	if err != nil {
+		return nil, err
+	}
+	var all standings
+	for _, entry := range picked {
+		live, err := existing(s.client.AppsV1().DaemonSets(entry.Key().Namespace).Get(ctx, entry.Key().Name, metav1.GetOptions{}))
+		if err != nil {
+			return nil, err
+		}
+		all = append(all, inst.standing(entry, live))
+	}
+	return all, nil
+}
+
+// standing believes a condition only once the state shows that it is about this very manifest.
+func (i installation) standing(entry config.DaemonSet, live *appsv1.DaemonSet) standing {
+	st := standing{DaemonSet: entry.Key(), Message: "waiting for the controller"}
+	record, recorded := i.Records[entry.Key()]
+	switch {
+	case i.Blocked[entry.Key()] != "":
+		st.Message = "blocked: " + i.Blocked[entry.Key()]
+	case live != nil && live.Annotations[names.Released] == string(i.Accepted.UID):
+		st.Failed, st.Message = true, "it has been released; to hand it to the controller again, remove its annotation "+names.Released
+	case !recorded || live == nil || record.Source != daemon.Source(entry.Manifest) || live.Annotations[names.Request] != "":
+	case record.Failure != nil:
+		st.Failed, st.Message = true, "the rollout failed: "+record.Failure.Message
+	case !daemon.Adoption(live, time.Now()).Proven.Equal(record.Proven):
+	case record.OnDelete && entry.Manifest.Spec.UpdateStrategy.Type != appsv1.OnDeleteDaemonSetStrategyType:
+	default:
+		c := daemon.Condition(live, daemon.RolledOut)
+		if complete := c.Status == corev1.ConditionTrue; c.Message != "" && complete == record.Settled {
+			st.Done, st.Message = complete, view.Line(c.Message)
+		}
+		if c := daemon.Condition(live, daemon.NodesSkipped); st.Done && c.Status == corev1.ConditionTrue {
+			st.Message += "; skipped " + view.Line(c.Message)
+		}
+	}
+	return st
+}
+
+type histories []history
+
+type history struct {
+	DaemonSet config.Key      `json:"daemonSet"`
+	Proven    plan.RevisionID `json:"proven"`
+	Entries   []plan.Entry    `json:"entries"`
+}
+
+func (s *session) history(ctx context.Context, named []string) error {
+	inst, picked, err := s.loadPicked(ctx, named)
+	if err != nil {
+		return err
+	}
+	all := histories{}
+	for _, entry := range picked {
+		if record, recorded := inst.Records[entry.Key()]; recorded {
+			all = append(all, history{DaemonSet: entry.Key(), Proven: record.Proven.ID, Entries: record.History})
+		}
+	}
+	return s.print(all)
+}
+
+func (s *session) loadPicked(ctx context.Context, named []string) (installation, []config.DaemonSet, error) {
+	inst, err := s.loadAccepted(ctx)
+	if err != nil {
+		return inst, nil, err
+	}
+	picked, err := inst.pick(named)
+	return inst, picked, err
+}
+
+func (all histories) write(p *page) {
+	rows := [][]string{{"DAEMONSET", "AGE", "REVISION", "VERDICT", "IMAGES", "MESSAGE"}}
+	for _, h := range all {
+		for _, e := range h.Entries {
+			rows = append(rows, []string{h.DaemonSet.String(), age(e.Time), string(e.Revision), string(e.Verdict), view.Line(strings.Join(e.Images, ",")), e.Message})
+		}
+	}
+	p.table(rows)
+}

@@ -1,0 +1,240 @@
+package cli
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/spf13/cobra"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/duration"
+	"k8s.io/utils/ptr"
+
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon/plan"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/untaint"
+)
+
+type overview struct {
+	Rollouts []rolloutLine `json:"rollouts"`
+	Nodes    int           `json:"nodes"`
+	Gated    []gatedNode   `json:"gated"`
+	Warnings []string      `json:"warnings,omitempty"`
+}
+
+type rolloutLine struct {
+	DaemonSet config.Key      `json:"daemonSet"`
+	Phase     plan.Phase      `json:"phase"`
+	Revision  plan.RevisionID `json:"revision,omitempty"`
+	Updated   int             `json:"updated"`
+	Desired   int             `json:"desired"`
+	Message   string          `json:"message,omitempty"`
+	Skipped   string          `json:"skipped,omitempty"`
+}
+
+// Phases of a DaemonSet that the planner does not have.
+const (
+	phasePending  plan.Phase = "Pending"
+	phaseBlocked  plan.Phase = "Blocked"
+	phaseReleased plan.Phase = "Released"
+)
+
+func statusCommand(s *session) *cobra.Command {
+	var watch bool
+	cmd := &cobra.Command{
+		Use:   "status",
+		Short: "Show the rollouts and the gated nodes",
+		Args:  cobra.NoArgs,
+		RunE: s.connected(func(ctx context.Context, _ []string) error {
+			if watch {
+				return s.watch(ctx)
+			}
+			o, err := s.overview(ctx)
+			if err != nil {
+				return err
+			}
+			return s.print(o)
+		}),
+	}
+	cmd.Flags().BoolVarP(&watch, "watch", "w", false, "Show it again whenever it changes.")
+	return cmd
+}
+
+func (s *session) watch(ctx context.Context) error {
+	var separator string
+	switch {
+	case s.format == asYAML:
+		separator = "---\n"
+	case s.format == asText && terminal(s.Out):
+		separator = "\x1b[H\x1b[2J"
+	case s.format == asText:
+		separator = "\n"
+	}
+	var last []byte
+	for {
+		began := time.Now()
+		o, err := s.overview(ctx)
+		var text []byte
+		if err == nil {
+			text, err = s.render(o)
+		}
+		switch {
+		case ctx.Err() != nil:
+			return nil
+		case err != nil && last == nil:
+			return err
+		case err != nil:
+			s.remark("%v; trying again", err)
+		case !bytes.Equal(text, last):
+			if _, err := fmt.Fprintf(s.Out, "%s%s", separator, text); err != nil {
+				return err
+			}
+			last = text
+		}
+		// A large cluster is read less often.
+		pause(ctx, max(time.Second, 4*time.Since(began)))
+	}
+}
+
+func pause(ctx context.Context, d time.Duration) {
+	select {
+	case <-ctx.Done():
+	case <-time.After(d):
+	}
+}
+
+func (s *session) overview(ctx context.Context) (overview, error) {
+	inst, err := s.loadAccepted(ctx)
+	if err != nil {
+		return overview{}, err
+	}
+	nodes, err := view.ListNodes(ctx, s.client, metav1.ListOptions{})
+	if err != nil {
+		return overview{}, err
+	}
+	daemonSets, err := s.observeAll(ctx, inst.Input())
+	if err != nil {
+		return overview{}, err
+	}
+	o := overview{Nodes: len(nodes), Warnings: s.health(ctx, inst)}
+	for _, ds := range daemonSets {
+		line, err := s.rolloutLine(ctx, inst, ds, nodes)
+		if err != nil {
+			return o, err
+		}
+		o.Rollouts = append(o.Rollouts, line)
+	}
+	o.Gated, err = s.judge(ctx, inst.Accepted, daemonSets, nodes)
+	return o, err
+}
+
+// health says what keeps the ConfigMap from being in force.
+func (s *session) health(ctx context.Context, inst installation) []string {
+	var warnings []string
+	switch {
+	case inst.configMap == nil:
+		warnings = append(warnings, fmt.Sprintf("ConfigMap %s does not exist; its last good content goes on", s.key))
+	case inst.refused():
+		warnings = append(warnings, "the ConfigMap is refused, and its last good content goes on:\n"+inst.Refusal.Message)
+	case !inst.current():
+		warnings = append(warnings, "the controller has not read the ConfigMap's latest content")
+	}
+	// With no Lease to read, nothing is known: leader election may be off.
+	if lease, err := s.client.CoordinationV1().Leases(s.key.Namespace).Get(ctx, s.key.Name, metav1.GetOptions{}); err == nil {
+		if ptr.Deref(lease.Spec.HolderIdentity, "") == "" || lease.Spec.RenewTime == nil || time.Since(lease.Spec.RenewTime.Time) > time.Minute {
+			warnings = append(warnings, "no controller holds the Lease, so no gate opens and no rollout moves")
+		}
+	}
+	return warnings
+}
+
+func (s *session) rolloutLine(ctx context.Context, inst installation, ds observed, nodes []*view.Node) (rolloutLine, error) {
+	line := rolloutLine{DaemonSet: ds.Key(), Phase: phasePending}
+	record, recorded := inst.Records[ds.Key()]
+	switch {
+	case inst.Blocked[ds.Key()] != "":
+		line.Phase, line.Message = phaseBlocked, inst.Blocked[ds.Key()]
+		return line, nil
+	case !recorded || ds.live == nil:
+		return line, nil
+	case record.Released != "" || released(ds.live):
+		line.Phase, line.Message = phaseReleased, "left to the built-in controller"
+		return line, nil
+	}
+	report, err := s.report(ctx, inst.Accepted.Gate, ds, record, nodes)
+	line.Revision, line.Updated, line.Desired = report.Revision, report.Updated, report.Desired
+	// The words are the controller's, which also knows what it has tried.
+	if c := daemon.Condition(ds.live, daemon.RolledOut); c.Reason != "" {
+		line.Phase, line.Message = plan.Phase(c.Reason), view.Line(c.Message)
+	}
+	if c := daemon.Condition(ds.live, daemon.NodesSkipped); c.Status == corev1.ConditionTrue {
+		line.Skipped = view.Line(c.Message)
+	}
+	return line, err
+}
+
+func (o overview) write(p *page) {
+	p.warnings(o.Warnings)
+	rows := [][]string{{"DAEMONSET", p.in(plain, "PHASE"), "REVISION", "PROGRESS"}}
+	for _, r := range o.Rollouts {
+		rows = append(rows, []string{r.DaemonSet.String(), p.in(rolloutColour(r.Phase), string(r.Phase)), string(r.Revision), bar(r.Updated, r.Desired)})
+	}
+	p.table(rows)
+	for _, r := range o.Rollouts {
+		if r.Phase != plan.PhaseComplete && r.Message != "" {
+			p.line("  %s: %s", r.DaemonSet.Name, r.Message)
+		}
+		if r.Skipped != "" {
+			p.line("  %s: skipped %s", r.DaemonSet.Name, r.Skipped)
+		}
+	}
+
+	p.line("\nGated: %d of %s", len(o.Gated), counted(o.Nodes, "node"))
+	if len(o.Gated) == 0 {
+		return
+	}
+	const shown = 20
+	rows = [][]string{{"NODE", "AGE", p.in(plain, "PHASE"), "REASON", "MESSAGE"}}
+	for _, g := range o.Gated[:min(len(o.Gated), shown)] {
+		rows = append(rows, []string{g.Node, age(g.Since), p.in(gateColour(g.Phase), string(g.Phase)), string(g.Reason), g.Message})
+	}
+	p.table(rows)
+	if len(o.Gated) > shown {
+		p.line("and %d more, which -o yaml lists", len(o.Gated)-shown)
+	}
+}
+
+func bar(done, of int) string {
+	const width = 20
+	filled := width * min(done, of) / max(of, 1)
+	return fmt.Sprintf("[%s%s] %d/%d", strings.Repeat("#", filled), strings.Repeat("-", width-filled), done, of)
+}
+
+func age(since time.Time) string { return duration.HumanDuration(max(0, time.Since(since))) }
+
+func rolloutColour(phase plan.Phase) colour {
+	switch phase {
+	case plan.PhaseComplete:
+		return green
+	case plan.PhaseStalled, plan.PhaseFailed, plan.PhaseRollingBack, plan.PhaseRolledBack, phaseBlocked:
+		return red
+	default:
+		return yellow
+	}
+}
+
+func gateColour(phase untaint.Phase) colour {
+	switch phase {
+	case untaint.Opening:
+		return green
+	case untaint.WaitingForPods, untaint.Starting:
+		return yellow
+	default:
+		return red
+	}
+}
