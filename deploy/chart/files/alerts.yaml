@@ -1,0 +1,44 @@
+groups:
+  - name: ds-readiness-controller
+    rules:
+      - alert: DSReadinessNodeStuck
+        expr: max(dsreadiness_gated_oldest_seconds) > 900
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: A node has been gated for over 15 minutes.
+          description: Run `ds-readiness-controller status`, then `explain NODE`.
+      - alert: DSReadinessRolloutFailed
+        expr: max by (daemonset) (dsreadiness_rollout_phase{phase=~"Failed|RollingBack|RolledBack"}) == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "A release of {{ $labels.daemonset }} has failed."
+          description: Run `ds-readiness-controller rollout history`, then mend or revert the ConfigMap.
+      - alert: DSReadinessRolloutStalled
+        expr: max by (daemonset) (dsreadiness_rollout_phase{phase=~"Stalled|AwaitingPromotion"}) == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The rollout of {{ $labels.daemonset }} needs a person."
+          description: Run `ds-readiness-controller status`, which names what holds it up.
+      - alert: DSReadinessInputRefused
+        expr: min(dsreadiness_input_accepted) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The ConfigMap is refused or missing, and its last good content goes on.
+          description: Run `ds-readiness-controller status`, which names the mistake.
+      - alert: DSReadinessDaemonSetBlocked
+        expr: max by (daemonset) (dsreadiness_daemonset_blocked) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.daemonset }} cannot be managed."
+          description: Run `ds-readiness-controller status`, which names the missing permission or namespace.
+      - alert: DSReadinessNoLeader
+        expr: absent(dsreadiness_leader == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No controller leads, so no new node opens.
+          description: Read the log and the events of the controller's pods.
