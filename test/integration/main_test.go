@@ -1,0 +1,27 @@
+// Package integration runs the controller's binary against a real apiserver,
+// under the permissions of deploy/install.yaml. Each test has a cluster of its
+// own, whose watcher checks the promises on every event.
+package integration
+
+import (
+	"flag"
+	"testing"
+
+	tc "github.com/dsreadinesscontroller/ds-readiness-controller/internal/testcluster"
+)
+
+var binary tc.Binary
+
+func TestMain(m *testing.M) {
+	// Most tests mostly wait.
+	if err := flag.Set("test.parallel", "6"); err != nil {
+		panic(err)
+	}
+	tc.Main(func(p *tc.Program) {
+		tc.StartEtcd(p)
+		binary = tc.Build(p)
+		if m.Run() != 0 {
+			p.Error("the integration tests")
+		}
+	})
+}

@@ -1,0 +1,2 @@
+daemonSet: true
+tag: 1
