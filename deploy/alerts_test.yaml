@@ -2,25 +2,27 @@
 rule_files: [chart/files/alerts.yaml]
 tests:
   - name: a healthy controller with a standby raises nothing
+    interval: 1m
     input_series:
-      - {series: 'dsreadiness_leader{pod="a"}', values: 1x30}
-      - {series: 'dsreadiness_leader{pod="b"}', values: 0x30}
-      - {series: dsreadiness_gated_oldest_seconds, values: 40x30}
-      - {series: dsreadiness_input_accepted, values: 1x30}
-      - {series: 'dsreadiness_daemonset_blocked{daemonset="n/a"}', values: 0x30}
-      - {series: 'dsreadiness_rollout_phase{daemonset="n/a",phase="Rolling"}', values: 1x30}
-      - {series: 'dsreadiness_rollout_phase{daemonset="n/a",phase="Stalled"}', values: 0x30}
-      - {series: 'dsreadiness_rollout_phase{daemonset="n/a",phase="Failed"}', values: 0x30}
+      - {series: 'dsreadiness_leader{pod="a"}', values: 1+0x30}
+      - {series: 'dsreadiness_leader{pod="b"}', values: 0+0x30}
+      - {series: dsreadiness_gated_oldest_seconds, values: 40+0x30}
+      - {series: dsreadiness_input_accepted, values: 1+0x30}
+      - {series: 'dsreadiness_daemonset_blocked{daemonset="n/a"}', values: 0+0x30}
+      - {series: 'dsreadiness_rollout_phase{daemonset="n/a",phase="Rolling"}', values: 1+0x30}
+      - {series: 'dsreadiness_rollout_phase{daemonset="n/a",phase="Stalled"}', values: 0+0x30}
+      - {series: 'dsreadiness_rollout_phase{daemonset="n/a",phase="Failed"}', values: 0+0x30}
     promql_expr_test:
       - {expr: ALERTS, eval_time: 30m, exp_samples: []}
   - name: each fault raises its alert
+    interval: 1m
     input_series:
-      - {series: 'dsreadiness_leader{pod="b"}', values: 0x30}
+      - {series: 'dsreadiness_leader{pod="b"}', values: 0+0x30}
       - {series: dsreadiness_gated_oldest_seconds, values: 0+60x30}
-      - {series: dsreadiness_input_accepted, values: 0x30}
-      - {series: 'dsreadiness_daemonset_blocked{daemonset="n/a"}', values: 1x30}
-      - {series: 'dsreadiness_rollout_phase{daemonset="n/a",phase="Stalled"}', values: 1x30}
-      - {series: 'dsreadiness_rollout_phase{daemonset="n/b",phase="RolledBack"}', values: 1x30}
+      - {series: dsreadiness_input_accepted, values: 0+0x30}
+      - {series: 'dsreadiness_daemonset_blocked{daemonset="n/a"}', values: 1+0x30}
+      - {series: 'dsreadiness_rollout_phase{daemonset="n/a",phase="Stalled"}', values: 1+0x30}
+      - {series: 'dsreadiness_rollout_phase{daemonset="n/b",phase="RolledBack"}', values: 1+0x30}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 30m
@@ -32,6 +34,7 @@ tests:
           - {labels: '{alertname="DSReadinessDaemonSetBlocked"}', value: 1}
           - {labels: '{alertname="DSReadinessNoLeader"}', value: 1}
   - name: no replica at all is no leader
+    interval: 1m
     input_series: []
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})

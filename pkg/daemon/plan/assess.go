@@ -7,6 +7,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/scheduling"
 )
 
@@ -124,7 +125,7 @@ func (p *planner) standUnfit(s *spot) {
 // since the release may be what killed it.
 func (p *planner) standDead(s *spot) {
 	diedSince := !view.EndOfSecond(s.Node.Changed).Before(p.Record.Since)
-	if diedSince && !s.joined && (s.pod == nil || s.tried || s.held != nil) {
+	if diedSince && !s.joined && (s.pod == nil || s.tried || s.held != nil || p.refilled(s)) {
 		s.standing, s.counted = replacing, true
 		return
 	}
@@ -135,6 +136,12 @@ func (p *planner) standDead(s *spot) {
 	}
 }
 
+// refilled reports whether the node's old pod may be there because this attempt
+// took another away, as after a canary that came to nothing.
+func (p *planner) refilled(s *spot) bool {
+	return s.pod.Waits || s.pod.CreationTimestamp.After(p.Record.Since) || s.memo.Replace.Count > 0 && !p.surges()
+}
+
 // standNew is for a live node with a pod of the target, or with none.
 func (p *planner) standNew(s *spot) {
 	deadline := p.Rollout.ProgressDeadline.Duration
@@ -143,6 +150,8 @@ func (p *planner) standNew(s *spot) {
 		s.standing = updated
 	case s.evicts:
 		s.skip(ReasonGateEvicts, gateEvicts)
+	// It gets no pod until the candidate is promoted, and must not keep the canary from starting.
+	case s.pod == nil && !p.provenMeant.Check(&s.Node.Node).Start:
 	case s.joined:
 		s.standing = joining
 	case s.excused:
@@ -153,7 +162,8 @@ func (p *planner) standNew(s *spot) {
 			s.skip(ReasonAlreadyFailing, "its pod was failing before the rollout began: "+p.diagnose(s).Message)
 		}
 	// A surge takes nothing from a node that the previous revision was not meant for.
-	case p.surges() && !p.previousMeant.Check(&s.Node.Node).Start && p.candidate == nil && !p.reached(p.Record.Clock.Add(deadline)):
+	case p.surges() && p.Rollout.SurgeFallback != config.FallbackReplace && p.candidate == nil &&
+		!p.previousMeant.Check(&s.Node.Node).Start && !p.reached(p.Record.Clock.Add(deadline)):
 		s.standing = starting
 	default:
 		s.standing, s.counted = replacing, true
@@ -164,7 +174,8 @@ const gateEvicts = "the gate has the effect NoExecute there, which needs gate.pl
 
 // standOld is for a live node with a pod of another revision.
 func (p *planner) standOld(s *spot) {
-	s.standing, s.counted = outdated, !s.pod.Ready && !s.joined && !s.excused
+	down := !s.pod.Ready || p.refilled(s) && !p.available(s, s.pod)
+	s.standing, s.counted = outdated, down && !s.joined && !s.excused
 	tries := s.memo.Replace
 	switch fit := p.targetOpen.Check(&s.Node.Node); {
 	case s.evicts:

@@ -54,6 +54,7 @@ func (p *planner) roll(f *fleet) {
 		queue, wanted = c.choices, c.wanted-len(c.nodes)
 	}
 	budget, counted := p.budget(f), f.counted
+	begun := count(f.by[replacing], func(s *spot) bool { return s.counted })
 	down := count(f.spots, func(s *spot) bool { return s.counted && !s.surging })
 
 	var picked []*spot
@@ -66,16 +67,18 @@ func (p *planner) roll(f *fleet) {
 		switch {
 		case !p.due(s, purpose):
 			// Another node must not be harmed while this one, already harmed, waits for its turn.
-			if p.candidate != nil && s.counted {
+			if p.candidate != nil && (s.counted || p.retried(s)) {
 				wanted--
 			}
 			continue
 		case purpose == Mend:
 		case purpose == Replace && p.surges() && down > 0:
 			continue
-		case s.counted && counted <= budget:
+		// It is down already, though perhaps only for a moment.
+		case s.counted && begun < budget && (!s.pod.Ready || counted <= budget):
+			begun++
 		case s.pod.Ready && counted < budget:
-			counted++
+			counted, begun = counted+1, begun+1
 		default:
 			continue
 		}
@@ -117,7 +120,7 @@ func (p *planner) rank(s *spot) int {
 	switch {
 	case s.memo.Replace.Setback != NoSetback:
 		return 5
-	case s.counted && (!s.gated || p.broken(s)):
+	case s.counted && (!s.gated || p.broken(s)), p.retried(s):
 		return 0
 	case !s.pod.Ready:
 		return 4
@@ -128,6 +131,12 @@ func (p *planner) rank(s *spot) int {
 	default:
 		return 1
 	}
+}
+
+// retried reports whether the node has had a canary that ended. The next goes
+// there too, or such a release would take the pod from one node after another.
+func (p *planner) retried(s *spot) bool {
+	return p.candidate != nil && s.memo.Replace.Count > 0 && s.memo.Replace.Setback == NoSetback
 }
 
 // broken gives the pod of a node that has just returned its time too.

@@ -165,8 +165,19 @@ func (p *planner) promotionNeeded(f *fleet) string {
 		return why
 	}
 	c := p.canary(f)
-	if len(c.nodes) == 0 && f.counted == 0 && !slices.ContainsFunc(c.choices, func(s *spot) bool { return s.note.Reason != Reason(NoRoom) }) {
+	if len(c.nodes) > c.passed {
+		return ""
+	}
+	// Only the proven revision can come to these nodes, and it has had its time.
+	lost := count(f.spots, func(s *spot) bool {
+		return s.counted && !slices.Contains(c.choices, s) && !s.memo.Down.IsZero() && p.reached(s.memo.Down.Add(brokenAfter))
+	})
+	usable := slices.DeleteFunc(c.choices, func(s *spot) bool { return s.note.Reason == Reason(NoRoom) })
+	switch {
+	case len(usable) == 0 && lost == f.counted:
 		return "no node with a pod can take a canary of it"
+	case lost >= p.budget(f) && !slices.ContainsFunc(usable, func(s *spot) bool { return !s.pod.Ready }):
+		return "the budget is spent on nodes that have no Ready pod and can take no canary"
 	}
 	return ""
 }

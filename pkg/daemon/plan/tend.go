@@ -148,6 +148,8 @@ func (p *planner) patch(s *spot) {
 	proven := p.Record.Proven
 	switch match := p.compare(p.revisionOf(pod), proven); {
 	case match == differs || !p.Stored.Proven:
+	// A canary may differ from the proven revision by just the toleration that it drops.
+	case p.candidate != nil && p.compare(p.revisionOf(pod), p.candidate) == same:
 	case match == patchable && !p.onDelete():
 		why, step.Labels = "the template only adds tolerations", p.labelsOf(proven)
 		for _, wanted := range proven.Template.Spec.Tolerations {
