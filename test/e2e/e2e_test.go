@@ -1,0 +1,79 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"flag"
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+)
+
+var image = flag.String("image", "", "the NAME:TAG in dist/image.tar")
+
+const (
+	phaseOfWorkload = "kubectl get pod workload -o jsonpath={.status.phase}"
+	// A pod that is deleted, or whose container restarts, changes this.
+	daemonPods = `kubectl get pods -l 'app in (agent,csi)' -o jsonpath='{range .items[*]}{.metadata.uid}{.metadata.deletionTimestamp}/{.status.containerStatuses[0].containerID} {end}'`
+)
+
+// configure moves in the two DaemonSets at a release.
+func (c *cluster) configure(release string) {
+	manifests, err := os.ReadFile("testdata/daemonsets.yaml")
+	if err != nil {
+		c.Fatal(err)
+	}
+	c.run(fmt.Sprintf("ds-readiness-controller import -f %s -f %s | kubectl apply -f -",
+		c.write("daemonsets.yaml", strings.ReplaceAll(string(manifests), "value: first", "value: "+release)),
+		c.write("config.yaml", "gate: {csiDrivers: [csi.example.com]}\n")))
+}
+
+func (c *cluster) expect(command, want string) {
+	c.Helper()
+	if got := c.run(command); got != want {
+		c.Fatalf("%s:\nwant %s\ngot  %s", command, want, got)
+	}
+}
+
+func TestRealNode(t *testing.T) {
+	c := startCluster(t)
+	colon := strings.LastIndex(*image, ":")
+
+	t.Log("The chart's controller starts, though the only node is gated.")
+	c.run("kubectl create namespace datadog")
+	c.run(fmt.Sprintf("helm install ds-readiness-controller ../../deploy/chart --set-string image.repository=%s,image.tag=%s --set hostNetwork=true,replicas=1", (*image)[:colon], (*image)[colon+1:]))
+	c.run("kubectl rollout status deployment/ds-readiness-controller --timeout=2m")
+
+	t.Log("A workload stays Pending until the Agent is Ready and the CSI driver has registered.")
+	c.await(`kubectl run workload --image=fixture:1 --overrides='{"spec":{"hostNetwork":true}}'`, "created")
+	c.configure("first")
+	c.await("kubectl get pods -l app=agent -o jsonpath='{.items[*].status.phase}'", "Running")
+	c.await("ds-readiness-controller explain node", "(PodNotReady)")
+	c.expect(phaseOfWorkload, "Pending")
+	c.write("/run/signals/agent", "")
+	c.await("ds-readiness-controller explain node", "(DriverNotRegistered)")
+	c.expect(phaseOfWorkload, "Pending")
+	c.write("/run/signals/csi", "")
+	c.await(phaseOfWorkload, "Running")
+
+	t.Log("A surge rollout and a plain one complete.")
+	c.configure("second")
+	c.run("ds-readiness-controller rollout status --timeout=2m")
+	c.run("kubectl wait daemonset --all --for=condition=RolledOut --timeout=10s")
+	c.await("echo [$(kubectl get pods -l 'app in (agent,csi)' -o jsonpath='{.items[*].spec.containers[0].env[0].value}')]", "[second second]")
+	c.await("kubectl get daemonsets -o jsonpath='{.items[*].status.updatedNumberScheduled}'", "1 1")
+	t.Log("\n" + c.run("ds-readiness-controller status"))
+
+	t.Log("A drain spares both pods.")
+	before := c.run(daemonPods)
+	c.run("kubectl drain node --ignore-daemonsets --force --timeout=2m")
+	c.expect("kubectl get pod workload --ignore-not-found", "")
+	c.expect(daemonPods, before)
+	c.run("kubectl uncordon node && kubectl rollout status deployment/ds-readiness-controller --timeout=2m")
+
+	t.Log("Release restarts nothing, and the built-in controller takes the pods for up to date.")
+	c.run("ds-readiness-controller release && helm uninstall ds-readiness-controller --wait")
+	c.run("kubectl rollout status daemonset/agent --timeout=1m && kubectl rollout status daemonset/csi --timeout=1m")
+	c.expect(daemonPods, before)
+}
