@@ -74,6 +74,10 @@ func (r *reader) locate(doc Document, path string, raw json.RawMessage, t reflec
 	for t.Kind() == reflect.Pointer {
 		t = t.Elem()
 	}
+	// What a server adds is dropped, so a later release's fields there are no mistake.
+	if path == "status" || path == "metadata.managedFields" {
+		return
+	}
 	if unknown, err := kjson.UnmarshalStrict(raw, reflect.New(t).Interface()); err == nil && len(unknown) == 0 {
 		return
 	}
