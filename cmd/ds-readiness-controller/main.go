@@ -62,6 +62,10 @@ ConfigMap, and removes a node's not-ready taint once their pods are Ready there.
 			if options.ConfigMap.Namespace, _, err = kubeconfig.Namespace(); err != nil {
 				return err
 			}
+			// The heap is mostly caches that stay, so Go's habit of doubling it buys little.
+			if os.Getenv("GOGC") == "" {
+				debug.SetGCPercent(50)
+			}
 			return manager.Run(cmd.Context(), options)
 		},
 	}

@@ -12,6 +12,7 @@ import (
 	"runtime"
 	"runtime/debug"
 	"runtime/pprof"
+	"strings"
 	"sync"
 	"time"
 
@@ -89,16 +90,19 @@ func (b *bench) await(what string, progress func() (done, of int)) {
 	})
 }
 
-// profiled records the first seconds of some work, if profiles are wanted.
+// profiled records, if asked to, the control plane through some work, and the controller's first seconds.
 func (b *bench) profiled(name string, controller *tc.Process, work func()) {
-	if !*profile || controller == nil {
+	if !*profile {
 		work()
 		return
 	}
-	name = regexp.MustCompile(`\W+`).ReplaceAllString(name, "-")
+	name = regexp.MustCompile(`\W+`).ReplaceAllString(strings.TrimSuffix(name, ")"), "-")
 	var plane bytes.Buffer
 	var fetched sync.WaitGroup
 	fetched.Go(func() {
+		if controller == nil {
+			return
+		}
 		ours, err := controller.Get("/debug/pprof/profile?seconds=8")
 		if err != nil {
 			b.Error(err)

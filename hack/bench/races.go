@@ -81,7 +81,7 @@ func (b *bench) run(r race, ours bool) (measured run) {
 		}
 		before := settle(c)
 		c.StockRates.Store(!r.lifted)
-		b.profiled(r.name, controller, func() {
+		b.profiled(title, controller, func() {
 			began := time.Now()
 			work()
 			measured.took = time.Since(began)
@@ -89,6 +89,12 @@ func (b *bench) run(r race, ours bool) (measured run) {
 		// Events that were held back count too.
 		c.StockRates.Store(false)
 		measured.writes = float64(settle(c)-before) / float64(*nodes)
+		// The baseline has made no promises.
+		if !ours {
+			if broken := c.Promises.Take(); len(broken) > 0 {
+				fmt.Printf("  it broke ours %d times, with up to %d nodes doubled\n", len(broken), c.Promises.Tally("agent").MostDoubled)
+			}
+		}
 	})
 	fmt.Printf("  took %.1f s\n", measured.took.Seconds())
 	return measured

@@ -12,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/resourceversion"
 	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
+	apiwatch "k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/tools/cache"
 	"k8s.io/klog/v2"
 )
@@ -40,7 +41,7 @@ type source[In runtime.Object, T Object] struct {
 	indexers  cache.Indexers
 	// changed gets a zero before for a new object, and a zero after for one that is gone.
 	changed func(before, after T)
-	// settled is called when the store has synced, or has been denied.
+	// settled is called when the store has synced, and when a permission goes or comes.
 	settled func()
 }
 
@@ -51,7 +52,15 @@ func watch[In runtime.Object, T Object](ctx context.Context, run func(func()), s
 		}
 	})
 	lw.ListWithContextFunc = src.reducing(lw.ListWithContextFunc)
-	s := &Store[T]{informer: cache.NewSharedIndexInformer(lw, src.example, 0, src.indexers)}
+	s, open := &Store[T]{}, lw.WatchFuncWithContext
+	lw.WatchFuncWithContext = func(ctx context.Context, options metav1.ListOptions) (apiwatch.Interface, error) {
+		events, err := open(ctx, options)
+		if err == nil && s.denied.Swap(nil) != nil && src.settled != nil {
+			src.settled()
+		}
+		return events, err
+	}
+	s.informer = cache.NewSharedIndexInformer(lw, src.example, 0, src.indexers)
 
 	// These fail only on an informer that has been started.
 	utilruntime.Must(s.informer.SetTransform(func(object any) (any, error) {
@@ -68,7 +77,7 @@ func watch[In runtime.Object, T Object](ctx context.Context, run func(func()), s
 		denial := fmt.Errorf("no permission to list and watch %s%s", src.resource, in(src.namespace))
 		if s.denied.Swap(&denial) == nil {
 			// A namespace's denials are reported once for all its resources, by whoever needs them.
-			if s.informer.HasSynced() || src.namespace == "" || src.settled == nil {
+			if src.namespace == "" || src.settled == nil {
 				klog.FromContext(ctx).Error(denial, "Missing permission; grant it as deploy/install.yaml does")
 			}
 			if src.settled != nil {
@@ -143,8 +152,8 @@ func all[T Object](objects []any) []T {
 	return typed
 }
 
-// Synced reports whether the store has had its first full list.
-func (s *Store[T]) Synced() bool { return s.informer.HasSynced() }
+// Synced reports whether the store has had its first full list, and may still watch.
+func (s *Store[T]) Synced() bool { return s.informer.HasSynced() && s.denied.Load() == nil }
 
 // Wait blocks until the store has synced. It reports false if ctx ends first.
 func (s *Store[T]) Wait(ctx context.Context) bool {
@@ -157,7 +166,7 @@ func (s *Store[T]) Wait(ctx context.Context) bool {
 }
 
 func (s *Store[T]) denial() error {
-	if err := s.denied.Load(); err != nil && !s.Synced() {
+	if err := s.denied.Load(); err != nil {
 		return *err
 	}
 	return nil

@@ -4,12 +4,15 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
+	"time"
 
 	"github.com/spf13/cobra"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/util/retry"
 
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
@@ -17,6 +20,7 @@ import (
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon/plan"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/untaint"
 )
 
@@ -67,8 +71,11 @@ func (s *session) release(ctx context.Context, openGates bool) error {
 	gate := s.lastGate(ctx, inst)
 	result := handedBack{Taint: gate.Taint.Key}
 	var failures []error
+	if err := s.withdraw(ctx, keys, inst.uid()); err != nil {
+		return err
+	}
 	for _, key := range keys {
-		r, err := daemon.Release(ctx, s.client, key, s.key, inst.uid())
+		r, err := daemon.Release(ctx, s.client, key, s.key)
 		if err != nil {
 			failures = append(failures, fmt.Errorf("releasing %s: %w", key, err))
 			continue
@@ -92,6 +99,21 @@ func (s *session) release(ctx context.Context, openGates bool) error {
 		}
 	}
 	return errors.Join(append(failures, s.print(result))...)
+}
+
+// withdraw gives a running controller time to finish the writes that it has begun.
+func (s *session) withdraw(ctx context.Context, keys []config.Key, uid types.UID) error {
+	for _, key := range keys {
+		if err := daemon.Withdraw(ctx, s.client, key, s.key, uid); err != nil {
+			return fmt.Errorf("releasing %s: %w", key, err)
+		}
+	}
+	// No answer means that none runs.
+	_ = wait.PollUntilContextTimeout(ctx, pollInterval, 5*time.Second, true, func(ctx context.Context) (bool, error) {
+		inst, err := s.load(ctx)
+		return !slices.ContainsFunc(slices.Collect(maps.Values(inst.Records)), func(r plan.Record) bool { return r.Released == "" }), err
+	})
+	return ctx.Err()
 }
 
 // uid is of the ConfigMap that a controller goes by, or will when it starts.

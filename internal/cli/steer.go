@@ -22,8 +22,7 @@ const answerTimeout = 30 * time.Second
 
 // steer annotates DaemonSets, and waits until the controller has acted on each request.
 // The annotations go on the DaemonSet because the controller alone writes the state.
-func (s *session) steer(ctx context.Context, picked []config.DaemonSet, message string, annotations func(config.Key) patch.Object) error {
-	var done standings
+func (s *session) steer(ctx context.Context, picked []config.DaemonSet, annotations func(config.Key) patch.Object) error {
 	for _, entry := range picked {
 		key := entry.Key()
 		client := s.client.AppsV1().DaemonSets(key.Namespace)
@@ -38,7 +37,14 @@ func (s *session) steer(ctx context.Context, picked []config.DaemonSet, message 
 		if err != nil {
 			return fmt.Errorf("the controller has not answered for %s (%w); the request stands until it runs, or until you remove the annotation %s", key, err, names.Request)
 		}
-		done = append(done, standing{DaemonSet: key, Done: true, Message: message})
+	}
+	return nil
+}
+
+func (s *session) confirm(picked []config.DaemonSet, message string) error {
+	var done standings
+	for _, entry := range picked {
+		done = append(done, standing{DaemonSet: entry.Key(), Done: true, Message: message})
 	}
 	return s.print(done)
 }
@@ -48,7 +54,10 @@ func (s *session) pause(ctx context.Context, named []string) error {
 	if err != nil {
 		return err
 	}
-	return s.steer(ctx, picked, "paused", func(config.Key) patch.Object { return patch.Object{names.Paused: "true"} })
+	if err := s.steer(ctx, picked, func(config.Key) patch.Object { return patch.Object{names.Paused: "true"} }); err != nil {
+		return err
+	}
+	return s.confirm(picked, "paused")
 }
 
 func (s *session) resume(ctx context.Context, named []string) error {
@@ -61,13 +70,17 @@ func (s *session) resume(ctx context.Context, named []string) error {
 			return fmt.Errorf("%s is paused by the ConfigMap; remove `paused: true` from its %s", entry.Key(), config.SettingsKey)
 		}
 	}
-	return s.steer(ctx, picked, "resumed", func(key config.Key) patch.Object {
+	err = s.steer(ctx, picked, func(key config.Key) patch.Object {
 		annotations := patch.Object{names.Paused: nil}
 		if record := inst.Records[key]; record.Halted() {
 			annotations[names.Request] = plan.Request{Verb: plan.Resume, Revision: record.Desired.ID}.String()
 		}
 		return annotations
 	})
+	if err != nil {
+		return err
+	}
+	return s.confirm(picked, "resumed")
 }
 
 func (s *session) promote(ctx context.Context, named []string) error {
@@ -97,7 +110,22 @@ func (s *session) request(ctx context.Context, named []string, verb plan.Verb, m
 	case len(picked) > 1 && len(named) == 0:
 		return errors.New("more than one DaemonSet has an unfinished release; name the one that you mean")
 	}
-	return s.steer(ctx, picked, message, func(key config.Key) patch.Object {
+	err = s.steer(ctx, picked, func(key config.Key) patch.Object {
 		return patch.Object{names.Request: plan.Request{Verb: verb, Revision: inst.Records[key].Desired.ID}.String()}
 	})
+	if err != nil {
+		return err
+	}
+	after, err := s.load(ctx)
+	if err != nil {
+		return err
+	}
+	for _, entry := range picked {
+		meant := inst.Records[entry.Key()].Desired.ID
+		record, recorded := after.Records[entry.Key()]
+		if !recorded || record.Desired.ID != meant || (record.Proven.ID == meant) != (verb == plan.Promote) {
+			return fmt.Errorf("the rollout of %s had moved on, and nothing was done; see `rollout history`", entry.Key())
+		}
+	}
+	return s.confirm(picked, message)
 }

@@ -242,6 +242,13 @@ func mark(set sets.Set[string], node string, holds bool) {
 
 // Check fails the test if a promise has been broken. It runs by itself at the end.
 func (p *Promises) Check() {
+	if broken := p.Take(); len(broken) > 0 {
+		p.cluster.T.Errorf("promises were broken %d times:\n%s", len(broken), strings.Join(broken[:min(len(broken), 10)], "\n"))
+	}
+}
+
+// Take returns the breaks of promises so far, and forgets them.
+func (p *Promises) Take() []string {
 	// The event that justifies another may still be on its way.
 	var unjustified []string
 	_ = wait.PollUntilContextTimeout(p.cluster.Context, 50*time.Millisecond, 5*time.Second, true, func(context.Context) (bool, error) {
@@ -250,10 +257,12 @@ func (p *Promises) Check() {
 	})
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if broken := slices.Compact(slices.Concat(p.broken, unjustified)); len(broken) > 0 {
-		p.cluster.T.Errorf("promises were broken %d times:\n%s", len(broken), strings.Join(broken[:min(len(broken), 10)], "\n"))
+	broken := slices.Compact(slices.Concat(p.broken, unjustified))
+	p.broken, p.openings = nil, nil
+	for _, f := range p.fleets {
+		f.filled = nil
 	}
-	p.broken = nil
+	return broken
 }
 
 func (p *Promises) unjustified() []string {

@@ -30,7 +30,8 @@ type owning struct {
 	reader    Reader
 	holder    types.UID
 	withdrawn time.Time
-	answered  string // the request annotation that a whole plan has seen
+	deniedAt  time.Time // when a pod write last lacked a permission
+	answered  string    // the request annotation that a whole plan has seen
 	// The manifest that source was last computed for.
 	manifest *appsv1.DaemonSet
 	source   string
@@ -50,14 +51,18 @@ func (w *worker) syncSet(ctx context.Context) (gone bool) {
 			return true
 		}
 	case !w.cache.Synced():
+		w.basis = nil
 		denial := w.cache.Denial()
 		if denial == nil {
 			return false
 		}
-		err = blocker{fmt.Errorf("%w; add the namespace to the chart's `namespaces`, or grant its Role there", denial)}
+		err = missing(denial)
 	case wanted:
 		err = w.own(ctx, current.Accepted, entry)
 		w.rebase(current.Accepted, entry)
+		if err == nil && time.Since(w.deniedAt) < denialLasts {
+			err = missing(fmt.Errorf("no permission to write pods in namespace %s", w.key.Namespace))
+		}
 	}
 	if ctx.Err() == nil {
 		w.noteOutcome(ctx, err)
@@ -67,6 +72,13 @@ func (w *worker) syncSet(ctx context.Context) (gone bool) {
 
 // blocker is an error that only a person can mend.
 type blocker struct{ error }
+
+func missing(permission error) error {
+	return blocker{fmt.Errorf("%w; add the namespace to the chart's `namespaces`, or grant its Role there", permission)}
+}
+
+// denialLasts is longer than the back-off of a write that was denied.
+const denialLasts = 20 * time.Second
 
 func (w *worker) noteOutcome(ctx context.Context, err error) {
 	_, blocked := errors.AsType[blocker](err)
@@ -119,6 +131,9 @@ func (w *worker) own(ctx context.Context, accepted *state.Accepted, entry config
 		if record.Released == accepted.UID {
 			return nil
 		}
+		// The command waits for this record before it touches the pods.
+		w.jobs.Wait()
+		w.metrics.forget(w.key)
 		record.Released = accepted.UID
 		return w.save(ctx, record)
 	case w.live == nil && record.Released == accepted.UID, w.live != nil && w.live.DeletionTimestamp != nil:
@@ -132,7 +147,7 @@ func (w *worker) own(ctx context.Context, accepted *state.Accepted, entry config
 		return err
 	}
 	if err := w.store(ctx, accepted.Gate, entry); err != nil {
-		return err
+		return errors.Join(err, w.outgrow(ctx, entry, err))
 	}
 	w.builtin.observe(w.live, ownedRevisions(w.live, w.cache.Revisions.List()))
 	err := errors.Join(w.resolve(ctx, entry), w.ensureHolder(ctx))
@@ -140,6 +155,18 @@ func (w *worker) own(ctx context.Context, accepted *state.Accepted, entry config
 		err = w.keepHistory(ctx)
 	}
 	return err
+}
+
+// outgrow lets a new manifest mend a proven template that the apiserver no longer takes.
+func (w *worker) outgrow(ctx context.Context, entry config.DaemonSet, storing error) error {
+	switch record, _ := w.record(); {
+	case !refuses(storing) || record.Source == Source(entry.Manifest):
+		return nil
+	case w.live == nil:
+		return w.adopt(ctx, entry)
+	default:
+		return w.resolve(ctx, entry)
+	}
 }
 
 func (w *worker) record() (plan.Record, bool) {
@@ -230,15 +257,17 @@ func (w *worker) ensureHolder(ctx context.Context) error {
 
 // newHolder is the object that controls held pods. No pod is made from its template.
 func newHolder(ds *appsv1.DaemonSet) *corev1.PodTemplate {
-	first := ds.Spec.Template.Spec.Containers[0]
+	spec := &ds.Spec.Template.Spec
+	first := spec.Containers[0]
 	return &corev1.PodTemplate{
 		ObjectMeta: metav1.ObjectMeta{
 			Name: names.Holder(ds.Name), Labels: map[string]string{names.Managed: "true"},
 			OwnerReferences: []metav1.OwnerReference{controlledBy(ds)},
 		},
 		Template: corev1.PodTemplateSpec{Spec: corev1.PodSpec{
-			SecurityContext: ds.Spec.Template.Spec.SecurityContext,
-			Containers:      []corev1.Container{{Name: first.Name, Image: first.Image, SecurityContext: first.SecurityContext}},
+			// Admission judges it as it does the pods, and some security settings are valid only with these two.
+			SecurityContext: spec.SecurityContext, HostNetwork: spec.HostNetwork, HostUsers: spec.HostUsers,
+			Containers: []corev1.Container{{Name: first.Name, Image: first.Image, SecurityContext: first.SecurityContext}},
 		}},
 	}
 }
@@ -274,7 +303,7 @@ func news(a, b *plan.Snapshot) bool {
 func (w *worker) letGo(ctx context.Context) error {
 	w.jobs.Wait()
 	if record, recorded := w.record(); recorded && record.Released == "" {
-		released, err := Release(ctx, w.options.Client, w.key, w.options.ConfigMap, "")
+		released, err := Release(ctx, w.options.Client, w.key, w.options.ConfigMap)
 		if err != nil {
 			return err
 		}

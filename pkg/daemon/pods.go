@@ -38,7 +38,10 @@ func (w podWriter) do(ctx context.Context, job plan.Job) plan.Outcome {
 	for i, step := range job.Steps {
 		var err error
 		if step.Revision != nil {
-			created, err = w.create(ctx, job.Node, step, &outcome)
+			// Among thousands of pods, a random name is now and then taken.
+			if created, err = w.create(ctx, job.Node, step, &outcome); apierrors.IsAlreadyExists(err) {
+				created, err = w.create(ctx, job.Node, step, &outcome)
+			}
 		} else {
 			if step.Pod == nil {
 				step.Pod = created
@@ -49,9 +52,9 @@ func (w podWriter) do(ctx context.Context, job plan.Job) plan.Outcome {
 		if err == nil {
 			continue
 		}
-		outcome.Failed = outcome.Refusal == plan.NoSetback
+		outcome.Failed, outcome.Denied = outcome.Refusal == plan.NoSetback, unauthorized(err)
 		logger := klog.FromContext(ctx)
-		if len(outcome.Changed) > 0 || outcome.Refusal != plan.NoSetback || ctx.Err() != nil {
+		if len(outcome.Changed) > 0 || outcome.Denied || outcome.Refusal != plan.NoSetback || ctx.Err() != nil {
 			logger.V(1).Info("A write did not go through", "node", job.Node, "step", step, "err", err)
 		} else {
 			logger.Error(err, "A write failed; will try again", "node", job.Node, "step", step)
@@ -88,6 +91,7 @@ func (w podWriter) create(ctx context.Context, node string, step plan.Step, outc
 	case err == nil:
 		outcome.Tried, outcome.Version = true, stored.ResourceVersion
 		return view.OfPod(stored), nil
+	case unauthorized(err):
 	case fullQuota:
 		outcome.Tried, outcome.Refusal, outcome.Message = true, plan.NoRoom, refusal(err, pod)
 	case refuses(err) || apierrors.IsInternalError(err) && strings.Contains(err.Error(), "failed calling webhook"):

@@ -22,14 +22,8 @@ import (
 // takes. It hashes each template once. Its zero value is ready to use.
 type Reader struct {
 	live      template
-	liveOf    liveKey
+	liveOf    string // a resource version: a newer apiserver adds defaults within one generation
 	revisions map[types.UID]template
-}
-
-type liveKey struct {
-	uid        types.UID
-	generation int64
-	added      string
 }
 
 // template is a stored template, as it is and without the toleration that we added.
@@ -52,8 +46,8 @@ func storedRevision(ds *appsv1.DaemonSet) *plan.Revision {
 }
 
 func (r *Reader) template(ds *appsv1.DaemonSet) template {
-	if key := (liveKey{ds.UID, ds.Generation, ds.Annotations[names.AddedToleration]}); r.liveOf != key {
-		r.live, r.liveOf = readTemplate(&ds.Spec.Template, ds.Annotations), key
+	if r.liveOf == "" || r.liveOf != ds.ResourceVersion {
+		r.live, r.liveOf = readTemplate(&ds.Spec.Template, ds.Annotations), ds.ResourceVersion
 	}
 	return r.live
 }

@@ -44,23 +44,35 @@ func (r Released) String() string {
 	}
 }
 
+// owned returns nil for a DaemonSet that is gone, or not the ConfigMap's.
+func owned(ctx context.Context, client kubernetes.Interface, key, configMap config.Key) (*appsv1.DaemonSet, error) {
+	ds, err := client.AppsV1().DaemonSets(key.Namespace).Get(ctx, key.Name, metav1.GetOptions{})
+	if apierrors.IsNotFound(err) || err == nil && ds.Annotations[names.Owner] != configMap.String() {
+		return nil, nil
+	}
+	return ds, err
+}
+
+// Withdraw marks a DaemonSet so that a controller leaves it alone, though the
+// ConfigMap with this UID holds it. The controller answers in its record.
+func Withdraw(ctx context.Context, client kubernetes.Interface, key, configMap config.Key, uid types.UID) error {
+	ds, err := owned(ctx, client, key, configMap)
+	if err != nil || ds == nil || uid == "" {
+		return err
+	}
+	mark := patch.Object{"metadata": patch.Object{"annotations": patch.Object{names.Released: uid}}}
+	_, err = client.AppsV1().DaemonSets(key.Namespace).Patch(ctx, key.Name, types.MergePatchType, patch.JSON(mark), metav1.PatchOptions{})
+	return err
+}
+
 // Release hands a DaemonSet back to the built-in controller, restarting no pod.
-// It needs only the DaemonSet, and can be repeated after a failure.
-//
-// If the DaemonSet is still in the ConfigMap, configMapUID must be set: it marks
-// the DaemonSet so that a running controller leaves it alone.
-func Release(ctx context.Context, client kubernetes.Interface, key, configMap config.Key, configMapUID types.UID) (Released, error) {
+// It needs only the DaemonSet, and can be repeated after a failure. No
+// controller may be writing its pods: see [Withdraw].
+func Release(ctx context.Context, client kubernetes.Interface, key, configMap config.Key) (Released, error) {
 	result := Released{DaemonSet: key}
 	daemonSets := client.AppsV1().DaemonSets(key.Namespace)
-	ds, err := daemonSets.Get(ctx, key.Name, metav1.GetOptions{})
-	if apierrors.IsNotFound(err) || err == nil && ds.Annotations[names.Owner] != configMap.String() {
-		return result, nil
-	}
-	if err == nil && configMapUID != "" {
-		mark := patch.Object{"metadata": patch.Object{"annotations": patch.Object{names.Released: configMapUID}}}
-		ds, err = daemonSets.Patch(ctx, key.Name, types.MergePatchType, patch.JSON(mark), metav1.PatchOptions{})
-	}
-	if err != nil {
+	ds, err := owned(ctx, client, key, configMap)
+	if err != nil || ds == nil {
 		return result, err
 	}
 	outdated, err := settlePods(ctx, client, ds)

@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"sync"
 	"time"
@@ -70,7 +71,7 @@ func (w *worker) run(ctx context.Context) {
 			w.finish(f)
 		}
 		// After an error, news of the set does not cut the back-off short, or our own writes would.
-		if mail.set && w.setErrors < 2 || due(w.setDue) {
+		if mail.set && (w.setErrors < 2 || w.setDue.IsZero()) || due(w.setDue) {
 			if gone := w.syncSet(ctx); gone {
 				return
 			}
@@ -112,13 +113,13 @@ func (w *worker) nextDue() time.Time {
 }
 
 // wantWhole asks for a whole plan, no sooner than at. A whole plan costs time
-// in proportion to the fleet, so it is paced: to a fifth of one core during a
+// in proportion to the fleet, so it is paced: to a tenth of one core during a
 // rollout, and otherwise to a share that does not grow with the fleet.
 func (w *worker) wantWhole(at time.Time, urgent bool) {
 	if at.IsZero() {
 		return
 	}
-	pause := max(10*time.Millisecond, 4*w.wholeCost)
+	pause := max(10*time.Millisecond, 9*w.wholeCost)
 	if !urgent && w.basis != nil && w.basis.Record.Settled {
 		pause = max(100*time.Millisecond, time.Duration(w.wholeNodes)*2*time.Millisecond)
 	}
@@ -166,15 +167,13 @@ func (w *worker) syncWhole(ctx context.Context) {
 	w.carryOut(ctx, decided)
 
 	if decided.Record != nil {
-		err := w.save(ctx, *decided.Record)
-		if w.setDue = time.Now(); err != nil {
+		if err := w.save(ctx, *decided.Record); err != nil {
 			klog.FromContext(ctx).Error(err, "Cannot go on with the rollout")
-			w.setDue = time.Time{}
 			w.wantWhole(time.Now().Add(time.Second), true)
 			return
 		}
 		// Nothing may be planned from the old record.
-		w.basis = nil
+		w.basis, w.setDue = nil, time.Now()
 		return
 	}
 	if request := w.live.Annotations[names.Request]; request != "" && w.answered != request {
@@ -218,6 +217,9 @@ func (w *worker) finish(f finished) {
 	w.ledger.Finish(f.job, f.outcome, now)
 	w.metrics.countJob(w.key, f.job, f.outcome)
 	w.wantWhole(now, f.job.Purpose.Rolls())
+	if f.outcome.Denied {
+		w.deniedAt, w.setDue = now, cmp.Or(w.setDue, now)
+	}
 	if f.job.Purpose != plan.Fill {
 		return
 	}

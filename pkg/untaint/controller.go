@@ -52,8 +52,9 @@ type vigil struct {
 	// due is since when the gate has been due to open.
 	due time.Time
 	// opened is the version of the node from which we removed the gate.
-	opened  string
-	refusal string
+	opened      string
+	refusal     string
+	refusalTold time.Time
 	// Each of these is announced once.
 	timedOut, wouldOpen bool
 }

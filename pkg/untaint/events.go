@@ -22,7 +22,8 @@ func (c *Controller) event(ctx context.Context, node *view.Node, eventType, reas
 
 func (c *Controller) announce(ctx context.Context, node *view.Node, v *vigil) {
 	d := v.decision
-	if d.Phase == TimedOut && !v.timedOut {
+	// Until the caches have synced, every old node would seem to have timed out.
+	if d.Phase == TimedOut && d.Reason != DaemonSetUnknown && !v.timedOut {
 		v.timedOut = true
 		c.metrics.timeouts.WithLabelValues(string(d.Reason)).Inc()
 		c.event(ctx, node, corev1.EventTypeWarning, "GateTimedOut", string(d.Reason)+": "+d.Message)
@@ -52,8 +53,9 @@ func (c *Controller) announceOpened(ctx context.Context, node *view.Node, v *vig
 }
 
 func (c *Controller) announceRefusal(ctx context.Context, node *view.Node, v *vigil, refusal string) {
-	if v.refusal != refusal {
-		v.refusal = refusal
+	// The subcommands learn of it from the event, which expires.
+	if v.refusal != refusal || time.Since(v.refusalTold) > 10*time.Minute {
+		v.refusal, v.refusalTold = refusal, time.Now()
 		c.event(ctx, node, corev1.EventTypeWarning, names.EventRemovalRefused, refusal)
 	}
 }

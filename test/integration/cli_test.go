@@ -41,6 +41,7 @@ func TestMoveInAndOut(t *testing.T) {
 	e.cli("release")
 	e.quiet()
 	e.Must(errors.Join(stays(), e.isReleased("agent", "2"), contains(e.cli("status"), "Released")))
+	e.Must(tc.Want(tc.Err(e.controller.Metric("dsreadiness_rollout_phase")) != nil, "a released DaemonSet still has a phase"))
 	e.restart()
 	e.quiet()
 	e.Must(e.isReleased("agent", "2"))

@@ -16,6 +16,7 @@ import (
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/patch"
 	tc "github.com/dsreadinesscontroller/ds-readiness-controller/internal/testcluster"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon"
 )
 
 // rich has what a manifest may later lose.
@@ -110,9 +111,6 @@ func TestMistakesLeaveTheLastGoodInputInForce(t *testing.T) {
 			files := tc.Files("", agent("2"), csi("1"))
 			files[key] = text
 			return files
-		}
-		reselected := func(ds *appsv1.DaemonSet) {
-			ds.Spec.Selector.MatchLabels["tier"], ds.Spec.Template.Labels["tier"] = "x", "x"
 		}
 		for message, files := range map[string]map[string]string{
 			"config.yaml, line 2: a tab":  with("config.yaml", "gate:\n\tdryRun: true"),
@@ -269,4 +267,69 @@ func TestLeaderElectionAndCleanStop(t *testing.T) {
 	e.Must(errors.Join(e.metric(1, "dsreadiness_leader")(), contains(e.controller.Log(), `"msg":"Running"`)))
 	e.Must(e.controller.Stop())
 	e.Must(contains(e.cli("status"), "no controller holds the Lease"))
+}
+
+func TestPermissionsThatAreTakenAway(t *testing.T) {
+	e := beside(t)
+	const settings = "{gate: {schedulingTimeout: 3s, onTimeout: remove}, rollout: {progressDeadline: 3s}}"
+	proxy := e.Proxy()
+	e.AddNode("node")
+	e.run(proxy.Flag())
+	e.roll(settings, agent("1"))
+	roles := e.Client.RbacV1().Roles(tc.Namespace)
+	podVerbs := func(verbs ...string) {
+		role, err := roles.Get(e.Context, names.Program+".datadog.daemons", metav1.GetOptions{})
+		e.Must(err)
+		role.Rules[0].Verbs = verbs
+		e.Must(tc.Err(roles.Update(e.Context, role, metav1.UpdateOptions{})))
+	}
+
+	// That is no fault of the release's.
+	podVerbs("get", "list", "watch")
+	e.Configure(settings, agent("2"))
+	e.event("DaemonSetBlocked", "no permission to write pods")
+	e.condition(daemon.RolledOut, "Stalled")
+
+	// And a node whose pods cannot be seen does not time out.
+	podVerbs("get")
+	e.Eventually(func() error {
+		proxy.CutWatches()
+		return contains(e.cli("status"), "no permission to list and watch pods")
+	})
+	e.AddNode("gated", tc.Gated)
+	e.Consistently(8*time.Second, e.gated(true, "gated"))
+
+	e.Configure("", agent("2"))
+	e.Eventually(func() error {
+		return tc.Want(!strings.Contains(e.cli("status"), "has not read"), "the input is not read")
+	})
+	podVerbs("get", "list", "watch", "create", "patch", "delete")
+	e.rolledOut()
+	e.opens("gated")
+}
+
+func TestNewSelectorAfterTheDaemonSetWasDeleted(t *testing.T) {
+	e := bare(t)
+	e.roll("", agent("1"))
+	e.controller.Crash()
+	e.Must(e.Client.AppsV1().DaemonSets(tc.Namespace).Delete(e.Context, "agent", metav1.DeleteOptions{}))
+	e.Configure("", agent("2", reselected))
+	e.run()
+	e.rolledOut()
+	e.Must(equal("selector", "x", e.stored("agent").Spec.Selector.MatchLabels["tier"]))
+}
+
+func TestWindowsHostProcessPodsSurge(t *testing.T) {
+	e := beside(t)
+	hostProcess := podSpec(func(spec *corev1.PodSpec) {
+		spec.HostNetwork, spec.SecurityContext = true, &corev1.PodSecurityContext{WindowsOptions: &corev1.WindowsSecurityContextOptions{HostProcess: new(true)}}
+	})
+	e.AddNode("node")
+	e.roll("", agent("1", hostProcess, tc.MaxSurge("1")))
+	e.roll("", agent("2", hostProcess, tc.MaxSurge("1")))
+	e.Eventually(e.has("agent", census{"agent:2": 1}))
+}
+
+func reselected(ds *appsv1.DaemonSet) {
+	ds.Spec.Selector.MatchLabels["tier"], ds.Spec.Template.Labels["tier"] = "x", "x"
 }

@@ -17,6 +17,9 @@ spec:
       expression: >-
         !('dsreadiness.io/managed' in object.metadata.?labels.orValue({})) &&
         (oldObject == null || !('dsreadiness.io/managed' in oldObject.metadata.?labels.orValue({})))
+    # Handing a released DaemonSet to the controller again must not roll it.
+    - name: not-released
+      expression: oldObject == null || !('dsreadiness.io/released' in oldObject.metadata.?annotations.orValue({}))
     - name: not-opted-out
       expression: object.metadata.?annotations[?'dsreadiness.io/tolerate-gate'].orValue('') != 'false'
   variables:

@@ -74,6 +74,8 @@ type Outcome struct {
 	Message string
 	// Failed is set if a write failed in any other way.
 	Failed bool
+	// Denied is set too if that was for want of a permission, which says nothing of the release.
+	Denied bool
 
 	// Version is a resource version at which all of the job's creates and patches show.
 	Version string
