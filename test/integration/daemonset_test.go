@@ -167,6 +167,10 @@ func TestTolerationsComeAndGo(t *testing.T) {
 			e.Eventually(e.status(all(step.pods)))
 		}
 		e.Must(e.Client.CoreV1().Nodes().Delete(e.Context, "tainted-1", metav1.DeleteOptions{}))
+		// The built-in controller waits for the pod collector, which does not run here.
+		if e.Builtin {
+			e.deletePod(e.podOn("agent", "tainted-1"))
+		}
 		e.Eventually(func() error { return equal("desired", 6, e.stored("agent").Status.DesiredNumberScheduled) })
 	})
 }
