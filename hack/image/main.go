@@ -78,8 +78,9 @@ func write(binary, name, arch, out string) error {
 	}
 	var zipped bytes.Buffer
 	zipper := gzip.NewWriter(&zipped)
-	if _, err := zipper.Write(root); errors.Join(err, zipper.Close()) != nil {
-		return errors.Join(errors.New("compressing the layer"), err)
+	_, err = zipper.Write(root)
+	if err := errors.Join(err, zipper.Close()); err != nil {
+		return err
 	}
 
 	archive, platform := files{}, oci.Platform{OS: "linux", Architecture: arch}

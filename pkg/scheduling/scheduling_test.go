@@ -15,9 +15,9 @@ import (
 
 func pick[T any](r *rand.Rand, choices ...T) T { return choices[r.IntN(len(choices))] }
 
-func some[T any](r *rand.Rand, most int, make func() T) (all []T) {
+func some[T any](r *rand.Rand, most int, one func() T) (all []T) {
 	for range r.IntN(most + 1) {
-		all = append(all, make())
+		all = append(all, one())
 	}
 	return all
 }

@@ -46,7 +46,7 @@ func TestMoveInAndOut(t *testing.T) {
 	e.quiet()
 	e.Must(e.isReleased("agent", "2"))
 
-	e.patchDaemonSet("agent", "kubectl", `{"metadata":{"annotations":{"`+names.Released+`":null}}}`)
+	e.patchAgent("kubectl", `{"metadata":{"annotations":{"`+names.Released+`":null}}}`)
 	e.cli("rollout", "status", "agent")
 	e.Must(errors.Join(stays(), equal("strategy", appsv1.OnDeleteDaemonSetStrategyType, e.stored("agent").Spec.UpdateStrategy.Type)))
 }
@@ -104,9 +104,9 @@ func TestStatusAndExplain(t *testing.T) {
 	e.Must(errors.Join(err, watch.Start()))
 	lines := bufio.NewScanner(output)
 	until := func(text string) {
-		for lines.Scan() && !strings.Contains(lines.Text(), text) {
+		for !strings.Contains(lines.Text(), text) {
+			e.Must(tc.Want(lines.Scan(), "the watch ended before it showed %q", text))
 		}
-		e.Must(contains(lines.Text(), text))
 	}
 	until("Gated: 0 of 1 node")
 	e.scripted(tc.CrashLoops, on("stuck"))

@@ -228,9 +228,9 @@ func (e *env) stored(name string) *appsv1.DaemonSet {
 	return ds
 }
 
-func (e *env) patchDaemonSet(name, manager, mergePatch string) {
+func (e *env) patchAgent(manager, mergePatch string) {
 	e.T.Helper()
-	e.Must(tc.Err(e.Client.AppsV1().DaemonSets(tc.Namespace).Patch(e.Context, name, types.StrategicMergePatchType, []byte(mergePatch), metav1.PatchOptions{FieldManager: manager})))
+	e.Must(tc.Err(e.Client.AppsV1().DaemonSets(tc.Namespace).Patch(e.Context, "agent", types.StrategicMergePatchType, []byte(mergePatch), metav1.PatchOptions{FieldManager: manager})))
 }
 
 // condition waits for a condition of the Agent, given as "STATUS REASON: MESSAGE" or parts of that.

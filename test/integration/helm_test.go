@@ -52,7 +52,7 @@ func TestHelmUpgradeWithoutTheDaemonSetKeepsIt(t *testing.T) {
 func TestHelmStaysTheSourceThroughThePostRenderer(t *testing.T) {
 	e := beside(t)
 	helm, stays := e.installChart()
-	e.patchDaemonSet("agent", "kubectl-annotate", `{"metadata":{"annotations":{"helm.sh/resource-policy":"keep"}}}`)
+	e.patchAgent("kubectl-annotate", `{"metadata":{"annotations":{"helm.sh/resource-policy":"keep"}}}`)
 	helm("upgrade", "agent", "testdata/chart", "--post-renderer", "ds-readiness-controller")
 	e.rolledOut()
 	e.quiet()

@@ -147,14 +147,14 @@ func TestDriftIsReverted(t *testing.T) {
 		e.AddNodes("node", 2)
 		e.roll("", agent("1"))
 		stays := e.unrestarted("agent")
-		e.patchDaemonSet("agent", "kubectl-edit", `{"metadata":{"labels":{"team":"x"}},"spec":{"template":{"spec":{"containers":[{"name":"agent","image":"agent:edited"}]}}}}`)
+		e.patchAgent("kubectl-edit", `{"metadata":{"labels":{"team":"x"}},"spec":{"template":{"spec":{"containers":[{"name":"agent","image":"agent:edited"}]}}}}`)
 		e.event("DriftReverted", "kubectl-edit")
 		ds := e.stored("agent")
 		e.Must(errors.Join(equal("image", "agent:1", ds.Spec.Template.Spec.Containers[0].Image), equal("another's label", "x", ds.Labels["team"])))
 		e.quiet()
 		e.Must(stays())
 
-		e.patchDaemonSet("agent", "kubectl-rollout", `{"spec":{"template":{"metadata":{"annotations":{"kubectl.kubernetes.io/restartedAt":"2026-01-01T00:00:00Z"}}}}}`)
+		e.patchAgent("kubectl-rollout", `{"spec":{"template":{"metadata":{"annotations":{"kubectl.kubernetes.io/restartedAt":"2026-01-01T00:00:00Z"}}}}}`)
 		e.rolledOut()
 		e.Eventually(func() error { return equal("pods created", 4, e.Promises.Tally("agent").Created) })
 		// A new form of the same manifest does not undo the restart.

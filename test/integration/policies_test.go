@@ -67,7 +67,7 @@ func TestPolicyLetsOtherDaemonSetsThrough(t *testing.T) {
 	e.roll("", agent("1"), csi("1"))
 	e.Must(e.controller.Stop())
 	e.cli("release")
-	e.patchDaemonSet("agent", "kubectl", `{"metadata":{"annotations":{"`+names.Released+`":null}}}`)
+	e.patchAgent("kubectl", `{"metadata":{"annotations":{"`+names.Released+`":null}}}`)
 	e.Must(errors.Join(stays(), equal("the Agent's tolerations", nil, e.stored("agent").Spec.Template.Spec.Tolerations)))
 
 	e.setParameters(map[string]string{"tolerationKeys": ", ,not a key,example.com/other, example.com/other,"})

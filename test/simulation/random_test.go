@@ -40,7 +40,7 @@ func TestSeeds(t *testing.T) {
 
 func TestASeedAlwaysGivesTheSameRun(t *testing.T) {
 	for seed := range uint64(20) {
-		if text(simulate(seed).trace) != text(simulate(seed).trace) {
+		if first, second := simulate(seed), simulate(seed); text(first.trace) != text(second.trace) {
 			t.Errorf("seed %d gave two traces", seed)
 		}
 	}

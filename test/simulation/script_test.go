@@ -22,7 +22,7 @@ var update = flag.Bool("update", false, "rewrite the scripts' expected output")
 
 // TestScripts runs each file under testdata. A line that starts with "> " is a
 // command, the indented lines below it are the controller's decisions, and the
-// rest is comment.
+// rest is comment. "wait" shows what happens as time passes, and "skip" does not.
 func TestScripts(t *testing.T) {
 	paths, err := filepath.Glob("testdata/*.txt")
 	if err != nil || len(paths) == 0 {
@@ -88,19 +88,10 @@ func (s *script) run(words []string) {
 		s.setDead(s.node(args[0]), verb == "kill")
 	case "apply":
 		s.applyManifest(args[0], args[1], args[2:])
-	case "promote":
-		s.sets[0].request = plan.Request{Verb: plan.Promote, Revision: s.sets[0].record.Desired.ID}
-	case "crash":
-		s.restart()
 	case "skip":
 		s.pass(s.duration(args[0]), never)
 	case "wait":
 		s.pass(s.duration(args[0]), never)
-		s.printTrace()
-	case "rounds":
-		for range intstr.Parse(args[0]).IntVal {
-			s.round()
-		}
 		s.printTrace()
 	case "status":
 		s.printStatus()

@@ -79,6 +79,7 @@ func (p *planner) stand(s *spot) {
 	s.joined = s.Node.CreationTimestamp.After(p.Record.Horizon)
 	s.excused = !s.memo.Down.IsZero() && s.memo.Down.Before(p.Record.Began.Add(-brokenAfter))
 	current := p.runs(s.pod, p.target)
+	stays := current && s.pod.Bound && s.fit.Stay
 	begun := s.Busy == Surge || s.Busy == Replace || s.Busy == Mend
 	s.tried = current || begun || p.runs(s.held, p.target)
 	s.note = Note{Node: s.Name}
@@ -87,7 +88,7 @@ func (p *planner) stand(s *spot) {
 	case begun || s.held != nil && !s.Node.Dead:
 		s.standing, s.counted = replacing, s.Busy != Mend || !s.excused
 		s.surging = s.Busy == Surge || !begun && !s.held.Waits && s.pod != nil
-	case s.held == nil && !s.fit.Start && !(current && s.pod.Bound && s.fit.Stay):
+	case s.held == nil && !s.fit.Start && !stays:
 		p.standUnfit(s)
 	case s.Node.Dead:
 		p.standDead(s)

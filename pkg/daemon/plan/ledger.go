@@ -60,8 +60,13 @@ func (t *Tries) fail(setback Setback, message string, now time.Time) {
 		t.count(t.Revision, now)
 	}
 	t.Setback, t.Message = setback, message
-	if setback == NoRoom {
+	switch setback {
+	case NoRoom:
 		t.Next = now.Add(doubled(15*time.Second, t.Count, 5*time.Minute))
+	// Asking again costs one request and no pod, and a gated node may be waiting.
+	case Refused:
+		t.Next = now.Add(doubled(time.Second, t.Count, 10*time.Second))
+	default:
 	}
 }
 
