@@ -36,7 +36,7 @@ chaos: ## Run ROUNDS of faults from SEED, under the race detector (needs a C com
 e2e: image ## Run on a real kubelet (needs root; see CONTRIBUTING.md)
 	hack/e2e.sh $(IMAGE)
 
-bench: ## Measure against the built-in controller, into dist/ (Linux; 30 minutes and 14 GiB)
+bench: ## Measure against the built-in controller, into dist/ (Linux; 30 minutes and 13 GiB)
 	go run ./hack/bench $(BENCHFLAGS)
 
 lint: ## Check the code, the chart and the alerts (needs golangci-lint, helm and promtool)

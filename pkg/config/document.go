@@ -35,7 +35,7 @@ func Documents(name string, content []byte) ([]Document, error) {
 	r := newReader()
 	docs := r.documents(name, content)
 	if len(r.problems) > 0 {
-		return nil, r.problems
+		return nil, r.found()
 	}
 	return docs, nil
 }
@@ -71,9 +71,10 @@ func (d Document) YAML() []byte {
 type reader struct {
 	problems  Problems
 	nodesLeft int
+	pasted    map[string]int // by key, the first line with a suspect space
 }
 
-func newReader() *reader { return &reader{nodesLeft: maxNodes} }
+func newReader() *reader { return &reader{nodesLeft: maxNodes, pasted: map[string]int{}} }
 
 func (r *reader) refuse(doc Document, field, cause, mend string) {
 	r.problems = append(r.problems, Problem{Key: doc.key, Line: doc.lineOf(field), Field: field, Cause: cause, Mend: mend})
@@ -85,6 +86,9 @@ func (r *reader) documents(key string, content []byte) []Document {
 		r.refuse(Document{key: key}, "", err.Error(), "save the file as UTF-8")
 		return nil
 	}
+	if at := pastedSpace.FindStringIndex(text); at != nil {
+		r.pasted[key] = 1 + strings.Count(text[:at[0]], "\n")
+	}
 	var docs []Document
 	for _, doc := range split(key, text) {
 		if r.nodesLeft < 0 {
@@ -95,6 +99,23 @@ func (r *reader) documents(key string, content []byte) []Document {
 		}
 	}
 	return docs
+}
+
+// pastedSpace finds a no-break space where YAML needs a plain one, as after a copy from a web page.
+var pastedSpace = regexp.MustCompile(`(?m)^[ -]*(?:[\w./-]+:)?\x{a0}`)
+
+// found returns the problems. A no-break space may be meant, as inside a block
+// of text, so it is named only in a file that has some problem.
+func (r *reader) found() Problems {
+	var all Problems
+	for _, p := range r.problems {
+		if line := r.pasted[p.Key]; line > 0 {
+			all = append(all, Problem{Key: p.Key, Line: line, Cause: "a no-break space stands for a space", Mend: "type it again"})
+			delete(r.pasted, p.Key)
+		}
+		all = append(all, p)
+	}
+	return all
 }
 
 var separator = regexp.MustCompile(`(?m)^---(?:[ \t]|$)`)

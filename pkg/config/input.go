@@ -85,7 +85,7 @@ func Parse(cm *corev1.ConfigMap) (*Input, error) {
 	}
 	r.readSettings(files[SettingsKey], in)
 	if len(r.problems) > 0 {
-		return nil, r.problems
+		return nil, r.found()
 	}
 	slices.SortFunc(in.DaemonSets, func(a, b DaemonSet) int { return a.Key().Compare(b.Key()) })
 	return in, nil

@@ -170,6 +170,7 @@ var mistakes = []struct {
 	{files{"a": edited("matchLabels: {app: agent}", "matchLabels: {app: other}")}, "does not match the pod template's labels"},
 	{files{"a": agent, "settings.yaml": "gate: {}"}, "put settings under the key config.yaml"},
 	{files{"config.yaml": agent}, "give the manifest any other key"},
+	{files{"a": edited("kind: ", "kind:\u00a0")}, "a, line 2: a no-break space"},
 	{files{"a": "\x00\xff"}, "save the file as UTF-8"},
 	{files{"a": aliasBomb()}, "use fewer aliases"},
 	{files{"a": "a: &a [*a]"}, "nested more than 100 deep"},

@@ -169,6 +169,9 @@ func (w *world) join(name, pool string, taints ...corev1.Taint) *node {
 }
 
 func (w *world) leave(n *node) {
+	for _, set := range w.sets {
+		set.harmed.Delete(n.Name)
+	}
 	w.nodes = slices.DeleteFunc(w.nodes, func(other *node) bool { return other == n })
 	w.commitNodes()
 }

@@ -95,10 +95,14 @@ func (w *world) checkDelete(j *job, p *pod) {
 	w.review()
 	set, n := j.set, w.node(j.Node)
 	covered := slices.ContainsFunc(w.podsOn(set, j.Node), func(other *pod) bool { return other != p && set.available.Has(other.UID) })
-	// A pod that turned Ready after the plan was made was not Ready to us.
+	// Somebody may have deleted the successor since the plan was made.
+	if successor := j.Steps[len(j.Steps)-1].Pod; j.handsOver() && successor != nil {
+		covered = covered || set.available.Has(successor.UID)
+	}
 	if !p.Serving() || covered || n == nil || p.Predates(n.Node) || !w.fits(j.terms.target, n) || w.changedSince(n, j.began.Add(-maxLag)) {
 		return
 	}
+	// One of two pods may go, for the other to stay.
 	if p.Held(set.name) || j.Purpose == plan.Upkeep && slices.ContainsFunc(w.podsOn(set, j.Node), func(other *pod) bool { return other != p && !other.Waits }) && !j.handsOver() {
 		return
 	}

@@ -59,14 +59,13 @@ type storm struct {
 	*world
 	*rand.Rand
 	images int
-	left   map[string]time.Time
 }
 
 func pick[T any](s *storm, choices ...T) T { return choices[s.IntN(len(choices))] }
 func (s *storm) oneIn(n int) bool          { return s.IntN(n) == 0 }
 
 func simulate(seed uint64) *world {
-	s := &storm{Rand: rand.New(rand.NewPCG(seed, 1)), left: map[string]time.Time{}}
+	s := &storm{Rand: rand.New(rand.NewPCG(seed, 1))}
 	s.world = newWorld(s.oneIn(2))
 	s.note("start", "built-in controller: %t", s.builtin)
 	for range 2 + s.IntN(6) {
@@ -126,11 +125,13 @@ func (s *storm) step() {
 	}
 }
 
-func (s *storm) joinNode() {
-	// Few names, so that new machines come under old ones. Timestamps cannot tell
-	// two apart within seconds, but no machine is replaced that fast.
-	name := fmt.Sprint("n", s.IntN(9))
-	if s.node(name) != nil || s.now.Sub(s.left[name]) <= builtinDelay+2*maxLag {
+// Nodes have few names, so that new machines come under old ones.
+func (s *storm) joinNode() { s.joinAs(fmt.Sprint("n", s.IntN(9))) }
+
+func (s *storm) joinAs(name string) {
+	// Timestamps cannot tell two machines apart within a second, but none is replaced that fast.
+	young := func(p *pod) bool { return p.Node == name && p.CreationTimestamp.Time.Equal(s.stamp()) }
+	if s.node(name) != nil || slices.ContainsFunc(s.pods, young) {
 		return
 	}
 	var taints []corev1.Taint
@@ -186,7 +187,9 @@ func (s *storm) disturbNode(n *node) {
 	case 0:
 		s.note("world", "%s leaves", n.Name)
 		s.leave(n)
-		s.left[n.Name] = s.now
+		if s.oneIn(2) {
+			s.joinAs(n.Name)
+		}
 	case 1:
 		s.note("world", "%s is gated", n.Name)
 		s.setTaint(n, s.gate.Taint, true)

@@ -87,7 +87,8 @@ func (p *planner) stand(s *spot) {
 	switch {
 	case begun || s.held != nil && !s.Node.Dead:
 		s.standing, s.counted = replacing, s.Busy != Mend || !s.excused
-		s.surging = s.Busy == Surge || !begun && !s.held.Waits && s.pod != nil
+		beside := s.Busy == Surge || !begun && !s.held.Waits
+		s.surging = beside && s.pod != nil && (!p.refilled(s) || p.available(s, s.pod))
 	case s.held == nil && !s.fit.Start && !stays:
 		p.standUnfit(s)
 	case s.Node.Dead:
@@ -126,7 +127,7 @@ func (p *planner) standUnfit(s *spot) {
 // since the release may be what killed it.
 func (p *planner) standDead(s *spot) {
 	diedSince := !view.EndOfSecond(s.Node.Changed).Before(p.Record.Since)
-	if diedSince && !s.joined && (s.pod == nil || s.tried || s.held != nil || p.refilled(s)) {
+	if diedSince && !s.joined && p.touched(s) {
 		s.standing, s.counted = replacing, true
 		return
 	}
@@ -135,6 +136,14 @@ func (p *planner) standDead(s *spot) {
 	} else {
 		s.skip(ReasonNodeNotReady, "the node is not Ready")
 	}
+}
+
+// touched reports whether this attempt may have changed the node, or an earlier one left its canary there.
+func (p *planner) touched(s *spot) bool {
+	if s.pod == nil || s.tried || s.held != nil || p.refilled(s) {
+		return true
+	}
+	return s.pod.CreationTimestamp.After(p.Record.Began) && !p.runs(s.pod, p.Record.Proven) && !p.runs(s.pod, cmp.Or(p.Record.Previous, p.Record.Proven))
 }
 
 // refilled reports whether the node's old pod may be there because this attempt
