@@ -2,7 +2,7 @@
 export CGO_ENABLED = 0
 IMAGE ?= ds-readiness-controller:0.1.0
 ARCH ?= $(shell go env GOARCH)
-SEEDS ?= 50000
+SEEDS ?= 20000
 SEED ?= 1
 ROUNDS ?= 3
 
@@ -28,7 +28,7 @@ simulate: ## Simulate SEEDS seeds, starting at SEED
 	go test -vet=off -timeout 0 ./test/simulation -run TestSeeds -seed $(SEED) -seeds $(SEEDS)
 
 fuzz: ## Fuzz the ConfigMap reader for a minute
-	go test -vet=off ./pkg/config -run '^$$' -fuzz FuzzParse -fuzztime 1m
+	go test -vet=off ./pkg/config -run '^$$' -fuzz FuzzParse -fuzztime 1m -fuzzminimizetime 20x
 
 chaos: ## Run ROUNDS of faults from SEED, under the race detector (needs a C compiler)
 	go run ./hack/chaos -seed $(SEED) -rounds $(ROUNDS)

@@ -25,7 +25,8 @@ type evidence struct {
 	ran       sets.Set[plan.RevisionID] // revisions that have had a Ready pod
 	promoted  sets.Set[plan.RevisionID]
 	// harmed nodes lost a Ready pod by our hand, and have had no available one since.
-	harmed sets.Set[string]
+	harmed   sets.Set[string]
+	lastHarm job
 }
 
 func newEvidence() evidence {
@@ -39,12 +40,13 @@ func newEvidence() evidence {
 type terms struct {
 	surge, fallback bool
 	budget          int
+	minReady        time.Duration
 	target, proven  *release
 }
 
 func (w *world) termsOf(set *daemonSet, record plan.Record) terms {
 	budget, _ := intstr.GetScaledValueFromIntOrPercent(&set.budget, max(len(w.nodes), len(w.nodeLog.cached().objects)), true)
-	t := terms{surge: set.surge, fallback: set.rollout.SurgeFallback == config.FallbackReplace, budget: max(budget, 1)}
+	t := terms{surge: set.surge, fallback: set.rollout.SurgeFallback == config.FallbackReplace, budget: max(budget, 1), minReady: set.minReady}
 	t.proven, t.target = set.releases[record.Proven.ID], set.releases[cmp.Or(record.Candidate(), record.Proven).ID]
 	return t
 }
@@ -97,7 +99,7 @@ func (w *world) checkDelete(j *job, p *pod) {
 	covered := slices.ContainsFunc(w.podsOn(set, j.Node), func(other *pod) bool { return other != p && set.available.Has(other.UID) })
 	// Somebody may have deleted the successor since the plan was made.
 	if successor := j.Steps[len(j.Steps)-1].Pod; j.handsOver() && successor != nil {
-		covered = covered || set.available.Has(successor.UID)
+		covered = covered || successor.Ready && !j.began.Before(successor.Changed.Add(j.terms.minReady))
 	}
 	if !p.Serving() || covered || n == nil || p.Predates(n.Node) || !w.fits(j.terms.target, n) || w.changedSince(n, j.began.Add(-maxLag)) {
 		return
@@ -107,6 +109,11 @@ func (w *world) checkDelete(j *job, p *pod) {
 		return
 	}
 	set.harmed.Insert(j.Node)
+	// A job that was planned later, under a larger budget, may have overtaken this one.
+	if j.began.Before(set.lastHarm.began) {
+		j.terms.budget = max(j.terms.budget, set.lastHarm.terms.budget)
+	}
+	set.lastHarm = *j
 	switch {
 	case p.release == j.terms.target:
 		w.breaks("Harmless", "%s was up to date, and was deleted", p.UID)

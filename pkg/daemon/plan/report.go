@@ -172,7 +172,10 @@ func (p *planner) promotionNeeded(f *fleet) string {
 	lost := count(f.spots, func(s *spot) bool {
 		return s.counted && !slices.Contains(c.choices, s) && !s.memo.Down.IsZero() && p.reached(s.memo.Down.Add(brokenAfter))
 	})
-	usable := slices.DeleteFunc(c.choices, func(s *spot) bool { return s.note.Reason == Reason(NoRoom) })
+	usable := slices.DeleteFunc(c.choices, func(s *spot) bool {
+		// Going on without surge waits until no other node is down.
+		return s.note.Reason == Reason(NoRoom) || lost > 0 && p.method(s) == Replace && p.surges()
+	})
 	switch {
 	case len(usable) == 0 && lost == f.counted:
 		return "no node with a pod can take a canary of it"
