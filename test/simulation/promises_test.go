@@ -39,6 +39,7 @@ func newEvidence() evidence {
 // terms are the settings under which a job was planned.
 type terms struct {
 	surge, fallback bool
+	unstored        bool // a fresh promotion has yet to reach the DaemonSet
 	budget          int
 	minReady        time.Duration
 	target, proven  *release
@@ -47,6 +48,7 @@ type terms struct {
 func (w *world) termsOf(set *daemonSet, record plan.Record) terms {
 	budget, _ := intstr.GetScaledValueFromIntOrPercent(&set.budget, max(len(w.nodes), len(w.nodeLog.cached().objects)), true)
 	t := terms{surge: set.surge, fallback: set.rollout.SurgeFallback == config.FallbackReplace, budget: max(budget, 1), minReady: set.minReady}
+	t.unstored = record.Previous != nil && set.stored.ID != record.Proven.ID && w.now.Sub(record.Clock) < time.Minute
 	t.proven, t.target = set.releases[record.Proven.ID], set.releases[cmp.Or(record.Candidate(), record.Proven).ID]
 	return t
 }
@@ -143,6 +145,9 @@ func (w *world) checkCreate(j *job, p *pod) {
 	w.review()
 	if !p.Held(j.set.name) && p.release != j.terms.proven {
 		w.breaks("Proven", "the empty node %s got %s", j.Node, p.release.ID)
+	}
+	if !p.Held(j.set.name) && j.terms.unstored {
+		w.breaks("Proven", "the empty node %s got %s before the DaemonSet had it", j.Node, p.release.ID)
 	}
 	if n := w.node(j.Node); n != nil && !w.fits(p.release, n) && !w.changedSince(n, j.began.Add(-maxLag)) {
 		w.breaks("Skip", "%s was made for a node that it does not fit", p.UID)

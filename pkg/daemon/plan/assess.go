@@ -143,7 +143,8 @@ func (p *planner) touched(s *spot) bool {
 	if s.pod == nil || s.tried || s.held != nil || p.refilled(s) {
 		return true
 	}
-	return view.EndOfSecond(s.pod.CreationTimestamp.Time).After(p.Record.Began) &&
+	created := view.EndOfSecond(s.pod.CreationTimestamp.Time)
+	return created.After(p.Record.Since) || created.After(p.Record.Began) &&
 		!p.runs(s.pod, p.Record.Proven) && !p.runs(s.pod, cmp.Or(p.Record.Previous, p.Record.Proven))
 }
 

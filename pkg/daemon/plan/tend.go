@@ -15,6 +15,8 @@ import (
 const (
 	// builtinLag is how long a create can sit in the built-in controller's rate limiter.
 	builtinLag = 15 * time.Second
+	// storing is how long empty nodes wait for a promoted template that cannot be stored.
+	storing = time.Minute
 	// recheck covers a write whose event a cache skipped while it listed anew.
 	recheck = 10 * time.Second
 )
@@ -129,6 +131,10 @@ func (p *planner) fill(s *spot) {
 		return
 	}
 	if p.Builtin && !p.reached(view.Latest(s.Node.TaintedLate[p.Gate.Taint.Key], p.Stored.Withdrawn).Add(builtinLag)) || !p.reached(s.memo.Fill.Next) {
+		return
+	}
+	// A promotion is whole only once the DaemonSet has the template.
+	if !p.Stored.Proven && p.Record.Previous != nil && !p.reached(p.Record.Clock.Add(storing)) {
 		return
 	}
 	step := p.newPod(Create, p.Record.Proven)
