@@ -82,6 +82,7 @@ func (c *chaos) spoil(faults ...tc.Fault) {
 // restartAPIServer lets the controller back only when the promises' watcher is, which must miss no event.
 func (c *chaos) restartAPIServer() {
 	c.proxy.Intercept(func(*http.Request) tc.Fault { return tc.FailEarly })
+	c.CatchUp()
 	c.RestartAPIServer()
 	c.CatchUp()
 	c.proxy.Intercept(nil)
