@@ -22,7 +22,7 @@ test: ## Run the unit tests, the simulation and the integration tests
 	go test -vet=off -p 1 -timeout 30m $(TESTFLAGS) ./...
 
 test-unit: ## Run the tests that need no apiserver
-	go test -vet=off ./pkg/... ./internal/cli ./internal/manager ./internal/state ./internal/view ./test/simulation
+	go test -vet=off ./cmd/... ./internal/... ./pkg/... ./test/simulation
 
 simulate: ## Simulate SEEDS seeds, starting at SEED
 	go test -vet=off -timeout 0 ./test/simulation -run TestSeeds -seed $(SEED) -seeds $(SEEDS)

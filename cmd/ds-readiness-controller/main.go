@@ -19,8 +19,8 @@ import (
 	_ "k8s.io/component-base/logs/json/register" // --logging-format=json
 	"k8s.io/klog/v2"
 
-	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/cli"
-	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/manager"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/cmd/ds-readiness-controller/internal/cli"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/cmd/ds-readiness-controller/internal/manager"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon"
 )

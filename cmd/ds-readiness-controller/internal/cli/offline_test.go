@@ -16,7 +16,7 @@ import (
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/untaint"
 )
 
-const examples = "../../examples"
+const examples = "../../../../examples"
 
 func run(t *testing.T, stdin string, args ...string) (string, error) {
 	// None of these may need a cluster.
@@ -116,7 +116,7 @@ func TestOfflineMessages(t *testing.T) {
 }
 
 func TestEveryReasonHasAdviceHereAndInTheManual(t *testing.T) {
-	manual, err := os.ReadFile("../../docs/monitoring.md")
+	manual, err := os.ReadFile("../../../../docs/monitoring.md")
 	if err != nil {
 		t.Fatal(err)
 	}
