@@ -33,6 +33,18 @@ tests:
           - {labels: '{alertname="DSReadinessInputRefused"}', value: 1}
           - {labels: '{alertname="DSReadinessDaemonSetBlocked"}', value: 1}
           - {labels: '{alertname="DSReadinessNoLeader"}', value: 1}
+  - name: nodes that keep an earlier revision raise an alert after an hour, with the reason
+    interval: 1m
+    input_series:
+      - {series: 'dsreadiness_leader{pod="a"}', values: 1+0x70}
+      - {series: 'dsreadiness_rollout_kept_nodes{daemonset="n/a",reason="NoRoom"}', values: 2+0x70}
+      - {series: 'dsreadiness_rollout_kept_nodes{daemonset="n/a",reason="ReleaseFailed"}', values: 0+0x70}
+    promql_expr_test:
+      - {expr: 'ALERTS{alertstate="firing"}', eval_time: 50m, exp_samples: []}
+      - expr: count by (alertname, reason) (ALERTS{alertstate="firing"})
+        eval_time: 65m
+        exp_samples:
+          - {labels: '{alertname="DSReadinessNodesKeptPrevious",reason="NoRoom"}', value: 1}
   - name: no replica at all is no leader
     interval: 1m
     input_series: []

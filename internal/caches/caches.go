@@ -14,6 +14,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
+	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/client-go/kubernetes"
@@ -25,12 +26,14 @@ import (
 
 // Listener is told what has changed. Its methods must not block.
 type Listener interface {
-	// NodeChanged is for a node's labels, taints, readiness or CSI drivers: never a heartbeat.
+	// NodeChanged is for a node's labels, taints, readiness, allocatable resources or CSI drivers: never a heartbeat.
 	NodeChanged(name string)
 	PodChanged(pod *view.Pod)
 	// NamespaceChanged is for its DaemonSets, their revisions and holders, and for its caches having synced.
 	NamespaceChanged(namespace string)
 }
+
+var everything, managed = metav1.ListOptions{}, metav1.ListOptions{LabelSelector: names.Managed}
 
 // Cluster is all the caches.
 type Cluster struct {
@@ -59,7 +62,7 @@ func (c *Cluster) Start(ctx context.Context, listeners ...Listener) {
 	started := make(chan struct{})
 	defer close(started)
 	c.Nodes = watch(ctx, func(f func()) { c.running.Go(func() { <-started; f() }) }, source[*corev1.Node, *view.Node]{
-		client: c.client.CoreV1().RESTClient(), resource: "nodes", example: &corev1.Node{},
+		requests: from(c.client.CoreV1().Nodes(), everything), resource: "nodes", example: &corev1.Node{},
 		reduce: func(node *corev1.Node) *view.Node {
 			mu.Lock()
 			defer mu.Unlock()
@@ -82,7 +85,8 @@ func (c *Cluster) Start(ctx context.Context, listeners ...Listener) {
 }
 
 func sameNode(a, b *view.Node) bool {
-	return a.UID == b.UID && a.Dead == b.Dead && maps.Equal(a.Labels, b.Labels) && equality.Semantic.DeepEqual(a.Spec.Taints, b.Spec.Taints)
+	return a.UID == b.UID && a.Dead == b.Dead && a.Silent == b.Silent && maps.Equal(a.Labels, b.Labels) &&
+		equality.Semantic.DeepEqual(a.Spec.Taints, b.Spec.Taints) && maps.EqualFunc(a.Status.Allocatable, b.Status.Allocatable, resource.Quantity.Equal)
 }
 
 func (c *Cluster) nodeChanged(name string) {
@@ -161,7 +165,7 @@ func (c *Cluster) Use(ctx context.Context, namespaces []string) {
 
 func (c *Cluster) watchNamespace(ctx context.Context, name string) *Namespace {
 	ctx, stop := context.WithCancel(ctx)
-	core, apps := c.client.CoreV1().RESTClient(), c.client.AppsV1().RESTClient()
+	core, apps := c.client.CoreV1(), c.client.AppsV1()
 	changed := func() {
 		for _, l := range c.listeners {
 			l.NamespaceChanged(name)
@@ -170,7 +174,7 @@ func (c *Cluster) watchNamespace(ctx context.Context, name string) *Namespace {
 	return &Namespace{
 		stop: stop,
 		Pods: watch(ctx, c.running.Go, source[*corev1.Pod, *view.Pod]{
-			client: core, resource: "pods", namespace: name, example: &corev1.Pod{}, reduce: view.OfPod, settled: changed,
+			requests: from(core.Pods(name), everything), resource: "pods", namespace: name, example: &corev1.Pod{}, reduce: view.OfPod, settled: changed,
 			indexers: cache.Indexers{byNode: func(pod any) ([]string, error) { return []string{as[*view.Pod](pod).Node}, nil }},
 			changed: func(before, after *view.Pod) {
 				for _, l := range c.listeners {
@@ -183,26 +187,24 @@ func (c *Cluster) watchNamespace(ctx context.Context, name string) *Namespace {
 				}
 			},
 		}),
-		DaemonSets: watch(ctx, c.running.Go, whole(apps, "daemonsets", name, &appsv1.DaemonSet{}, changed, nil)),
-		Revisions:  watch(ctx, c.running.Go, whole(apps, "controllerrevisions", name, &appsv1.ControllerRevision{}, changed, nil)),
-		Holders: watch(ctx, c.running.Go, whole(core, "podtemplates", name, &corev1.PodTemplate{}, changed,
-			func(options *metav1.ListOptions) { options.LabelSelector = names.Managed })),
+		DaemonSets: watch(ctx, c.running.Go, whole(from(apps.DaemonSets(name), everything), "daemonsets", name, &appsv1.DaemonSet{}, changed)),
+		Revisions:  watch(ctx, c.running.Go, whole(from(apps.ControllerRevisions(name), everything), "controllerrevisions", name, &appsv1.ControllerRevision{}, changed)),
+		Holders:    watch(ctx, c.running.Go, whole(from(core.PodTemplates(name), managed), "podtemplates", name, &corev1.PodTemplate{}, changed)),
 	}
 }
 
 // whole is the source of objects that are few, and kept as they are.
-func whole[T Object](client cache.Getter, resource, namespace string, example T, changed func(), narrow func(*metav1.ListOptions)) source[T, T] {
+func whole[T Object](requests requests, resource, namespace string, example T, changed func()) source[T, T] {
 	return source[T, T]{
-		client: client, resource: resource, namespace: namespace, example: example, narrow: narrow,
+		requests: requests, resource: resource, namespace: namespace, example: example,
 		reduce: func(object T) T { return object }, changed: func(_, _ T) { changed() }, settled: changed,
 	}
 }
 
 // WatchConfigMap watches one ConfigMap by name, so that RBAC can be as narrow.
 func (c *Cluster) WatchConfigMap(ctx context.Context, namespace, name string, changed func()) *Store[*corev1.ConfigMap] {
-	src := whole(c.client.CoreV1().RESTClient(), "configmaps", namespace, &corev1.ConfigMap{}, changed, func(options *metav1.ListOptions) {
-		options.FieldSelector = fields.OneTermEqualSelector(metav1.ObjectNameField, name).String()
-	})
+	named := metav1.ListOptions{FieldSelector: fields.OneTermEqualSelector(metav1.ObjectNameField, name).String()}
+	src := whole(from(c.client.CoreV1().ConfigMaps(namespace), named), "configmaps", namespace, &corev1.ConfigMap{}, changed)
 	src.settled = nil
 	return watch(ctx, c.running.Go, src)
 }
@@ -213,10 +215,17 @@ func (c *Cluster) WatchCSINodes(ctx context.Context) {
 	defer c.mu.Unlock()
 	if c.csiNodes == nil {
 		c.csiNodes = watch(ctx, c.running.Go, source[*storagev1.CSINode, *view.CSINode]{
-			client: c.client.StorageV1().RESTClient(), resource: "csinodes", example: &storagev1.CSINode{}, reduce: view.OfCSINode,
+			requests: from(c.client.StorageV1().CSINodes(), everything), resource: "csinodes", example: &storagev1.CSINode{}, reduce: view.OfCSINode,
 			changed: func(before, after *view.CSINode) { c.nodeChanged(cmp.Or(before, after).Name) },
 		})
 	}
+}
+
+// CSINodesSynced reports whether CSINodes are watched, and have had their first full list.
+func (c *Cluster) CSINodesSynced() bool {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	return c.csiNodes != nil && c.csiNodes.Synced()
 }
 
 // CSINode returns a node's CSINode, or nil if none has been seen.

@@ -14,6 +14,7 @@ import (
 	utilruntime "k8s.io/apimachinery/pkg/util/runtime"
 	apiwatch "k8s.io/apimachinery/pkg/watch"
 	"k8s.io/client-go/tools/cache"
+	"k8s.io/client-go/tools/pager"
 	"k8s.io/klog/v2"
 )
 
@@ -30,12 +31,38 @@ type Store[T Object] struct {
 	denied   atomic.Pointer[error]
 }
 
+// lister is the part of a typed client that a store reads from.
+type lister[List runtime.Object] interface {
+	List(context.Context, metav1.ListOptions) (List, error)
+	Watch(context.Context, metav1.ListOptions) (apiwatch.Interface, error)
+}
+
+// from returns the requests for a client's objects. Only the selectors of only are used.
+func from[List runtime.Object](client lister[List], only metav1.ListOptions) requests {
+	narrow := func(options metav1.ListOptions) metav1.ListOptions {
+		options.LabelSelector, options.FieldSelector = only.LabelSelector, only.FieldSelector
+		return options
+	}
+	return requests{
+		list: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+			return client.List(ctx, narrow(options))
+		},
+		watch: func(ctx context.Context, options metav1.ListOptions) (apiwatch.Interface, error) {
+			return client.Watch(ctx, narrow(options))
+		},
+	}
+}
+
+type requests struct {
+	list  pager.ListPageFunc
+	watch cache.WatchFuncWithContext
+}
+
 // source says what to watch, and what to keep of it.
 type source[In runtime.Object, T Object] struct {
-	client    cache.Getter
+	requests
 	resource  string
 	namespace string
-	narrow    func(*metav1.ListOptions)
 	example   In
 	reduce    func(In) T
 	indexers  cache.Indexers
@@ -46,15 +73,9 @@ type source[In runtime.Object, T Object] struct {
 }
 
 func watch[In runtime.Object, T Object](ctx context.Context, run func(func()), src source[In, T]) *Store[T] {
-	lw := cache.NewFilteredListWatchFromClient(src.client, src.resource, src.namespace, func(options *metav1.ListOptions) {
-		if src.narrow != nil {
-			src.narrow(options)
-		}
-	})
-	lw.ListWithContextFunc = src.reducing(lw.ListWithContextFunc)
-	s, open := &Store[T]{}, lw.WatchFuncWithContext
+	s, lw := &Store[T]{}, &cache.ListWatch{ListWithContextFunc: src.listReduced}
 	lw.WatchFuncWithContext = func(ctx context.Context, options metav1.ListOptions) (apiwatch.Interface, error) {
-		events, err := open(ctx, options)
+		events, err := src.watch(ctx, options)
 		if err == nil && s.denied.Swap(nil) != nil && src.settled != nil {
 			src.settled()
 		}
@@ -102,31 +123,23 @@ func watch[In runtime.Object, T Object](ctx context.Context, run func(func()), s
 	return s
 }
 
-// reducing serves clusters that cannot stream a list. It reduces each page at
+// listReduced serves clusters that cannot stream a list. It reduces each page at
 // once, and never asks for "any version": a new leader must not act on old pods.
-func (src source[In, T]) reducing(list cache.ListWithContextFunc) cache.ListWithContextFunc {
-	return func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
-		options.ResourceVersion, options.ResourceVersionMatch, options.Limit = "", "", 200
-		reduced := &metainternal.List{}
-		for {
-			page, err := list(ctx, options)
-			if err != nil {
-				return nil, err
-			}
-			err = meta.EachListItemWithAlloc(page, func(item runtime.Object) error {
-				reduced.Items = append(reduced.Items, src.reduce(as[In](item)))
-				return nil
-			})
-			if err != nil {
-				return nil, err
-			}
-			about := as[metav1.ListInterface](page)
-			reduced.ResourceVersion = about.GetResourceVersion()
-			if options.Continue = about.GetContinue(); options.Continue == "" {
-				return reduced, nil
-			}
+func (src source[In, T]) listReduced(ctx context.Context, _ metav1.ListOptions) (runtime.Object, error) {
+	pages := pager.ListPager{PageSize: 200, PageFn: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+		page, err := src.list(ctx, options)
+		if err != nil {
+			return nil, err
 		}
-	}
+		about := as[metav1.ListInterface](page)
+		reduced := &metainternal.List{ListMeta: metav1.ListMeta{ResourceVersion: about.GetResourceVersion(), Continue: about.GetContinue()}}
+		return reduced, meta.EachListItemWithAlloc(page, func(item runtime.Object) error {
+			reduced.Items = append(reduced.Items, src.reduce(as[In](item)))
+			return nil
+		})
+	}}
+	list, _, err := pages.List(ctx, metav1.ListOptions{})
+	return list, err
 }
 
 func in(namespace string) string {

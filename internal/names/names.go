@@ -16,6 +16,14 @@ const (
 	Revision = Prefix + "revision"
 )
 
+// Annotations on a pod.
+const (
+	// Origin says, as JSON, why we created the pod and what it replaced.
+	Origin = Prefix + "origin"
+	// Offered is "true" once we have left the pod for the built-in controller to adopt.
+	Offered = Prefix + "offered"
+)
+
 // Annotations on a DaemonSet.
 const (
 	// Owner is the NAMESPACE/NAME of the ConfigMap that decides.
@@ -30,11 +38,14 @@ const (
 	ManifestKeys = Prefix + "manifest-keys"
 	// Paused is "true" between `rollout pause` and `rollout resume`.
 	Paused = Prefix + "paused"
-	// Request is VERB:REVISION, from a rollout subcommand. We remove it once it is acted on.
+	// Request is VERB:REVISION or VERB:REVISION:NODE:ID, from a rollout subcommand. We remove it once it is acted on.
 	Request = Prefix + "request"
 	// Released is the UID of the ConfigMap from which `release` took the DaemonSet.
 	Released = Prefix + "released"
 )
+
+// RestartedAt is the annotation that `kubectl rollout restart` puts on a pod template.
+const RestartedAt = "kubectl.kubernetes.io/restartedAt"
 
 // Events on a Node that the subcommands read back.
 const (

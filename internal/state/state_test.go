@@ -6,44 +6,89 @@ import (
 	"encoding/json"
 	"errors"
 	"os"
+	"strings"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/patch"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
 )
 
-func stored(t *testing.T, format string, content []byte) *corev1.ConfigMap {
-	var packed bytes.Buffer
-	w := gzip.NewWriter(&packed)
-	if _, err := w.Write(content); err != nil || w.Close() != nil {
-		t.Fatal(err)
+func must[T any](value T, err error) T {
+	if err != nil {
+		panic(err)
 	}
-	return &corev1.ConfigMap{Data: map[string]string{"format": format}, BinaryData: map[string][]byte{"state.json.gz": packed.Bytes()}}
+	return value
 }
 
-// The fixture has every field of format 1, and must never be changed.
+func format1(content []byte) *corev1.ConfigMap {
+	var packed bytes.Buffer
+	w := gzip.NewWriter(&packed)
+	must(w.Write(content))
+	must(0, w.Close())
+	return &corev1.ConfigMap{Data: map[string]string{"format": "1"}, BinaryData: map[string][]byte{"state.json.gz": packed.Bytes()}}
+}
+
+func format2(content []byte) *corev1.ConfigMap {
+	return &corev1.ConfigMap{Data: map[string]string{"format": "2"}, BinaryData: map[string][]byte{"state.json.zst": packer().EncodeAll(content, nil)}}
+}
+
+func encoded(s *State) *corev1.ConfigMap {
+	cm := &corev1.ConfigMap{}
+	must(0, s.Encode(cm))
+	return cm
+}
+
+func storedText(s *State) []byte {
+	return must(unpacker().DecodeAll(encoded(s).BinaryData["state.json.zst"], nil))
+}
+
+func diffJSON(want, got []byte) string {
+	var a, b patch.Object
+	must(0, errors.Join(json.Unmarshal(want, &a), json.Unmarshal(got, &b)))
+	return cmp.Diff(a, b)
+}
+
+// Each fixture has every field of its format, and must never be changed.
 func TestFormat1OpensWhole(t *testing.T) {
-	content, err := os.ReadFile("testdata/format-1.json")
-	if err != nil {
-		t.Fatal(err)
+	content := must(os.ReadFile("testdata/format-1.json"))
+	migrated := must(Decode(encoded(must(Decode(format1(content))))))
+	withDefaults := strings.Replace(string(content), `"maxShrink"`, `"maxFailed": "1%", "watch": "30m0s", "maxShrink"`, 1)
+	inRoles := struct {
+		*State
+		Records map[config.Key]json.RawMessage `json:"records"`
+	}{migrated, map[config.Key]json.RawMessage{}}
+	for key, record := range migrated.Records {
+		inRoles.Records[key] = record.JSON()
 	}
-	opened, err := Decode(stored(t, "1", content))
-	if err != nil {
-		t.Fatal(err)
-	}
-	again := &corev1.ConfigMap{}
-	if err := opened.Encode(again); err != nil {
-		t.Fatal(err)
-	}
-	reopened, err := Decode(again)
-	var want, got patch.Object
-	if err := errors.Join(err, json.Unmarshal(content, &want), json.Unmarshal(patch.JSON(reopened), &got)); err != nil {
-		t.Fatal(err)
-	}
-	if diff := cmp.Diff(want, got); diff != "" {
+	if diff := diffJSON([]byte(withDefaults), patch.JSON(inRoles)); diff != "" || !migrated.Released() {
 		t.Errorf("(-stored +read):\n%s", diff)
+	}
+}
+
+func TestFormat2OpensWhole(t *testing.T) {
+	content := must(os.ReadFile("testdata/format-2.json"))
+	if diff := diffJSON(content, storedText(must(Decode(format2(content))))); diff != "" {
+		t.Errorf("(-stored +stored again):\n%s", diff)
+	}
+}
+
+func TestMissingSettingsTakeTheirDefaults(t *testing.T) {
+	accepted := must(Decode(format2([]byte(`{"accepted":{"gate":{"taint":{"key":"k","effect":"NoSchedule"}},"daemonSets":[{"manifest":{},"rollout":{}}]}}`)))).Accepted
+	gate := config.DefaultGate()
+	gate.Taint = corev1.Taint{Key: "k", Effect: corev1.TaintEffectNoSchedule}
+	if diff := cmp.Diff(gate, accepted.Gate) + cmp.Diff(config.DefaultRollout(), accepted.DaemonSets[0].Rollout); diff != "" {
+		t.Errorf("(-default +read):\n%s", diff)
+	}
+}
+
+func TestATemplateIsStoredOnce(t *testing.T) {
+	const revision = `{"id":"1","template":"the-template"}`
+	s := &State{Records: map[config.Key]Record{{Namespace: "a", Name: "b"}: must(NewRecord([]byte(`{"desired":` + revision + `,"proven":` + revision + `}`)))}}
+	if times := bytes.Count(storedText(s), []byte("the-template")); times != 1 {
+		t.Errorf("a template that is both desired and proven is stored %d times", times)
 	}
 }
 
@@ -52,11 +97,13 @@ func TestDamageIsToldFromALaterFormat(t *testing.T) {
 		cm    *corev1.ConfigMap
 		newer bool
 	}{
-		"empty":          {&corev1.ConfigMap{}, false},
-		"no JSON":        {stored(t, "1", []byte("{")), false},
-		"no revision":    {stored(t, "1", []byte(`{"records":{"a/b":{}}}`)), false},
-		"no manifest":    {stored(t, "1", []byte(`{"accepted":{"daemonSets":[{}]}}`)), false},
-		"a later format": {stored(t, "2", []byte("{}")), true},
+		"empty":               {&corev1.ConfigMap{}, false},
+		"no JSON":             {format1([]byte("{")), false},
+		"no revision":         {format1([]byte(`{"records":{"a/b":{}}}`)), false},
+		"no manifest":         {format1([]byte(`{"accepted":{"daemonSets":[{}]}}`)), false},
+		"not compressed":      {&corev1.ConfigMap{Data: map[string]string{"format": "2"}, BinaryData: map[string][]byte{"state.json.zst": []byte("{}")}}, false},
+		"an unknown revision": {format2([]byte(`{"records":{"a/b":{"roles":{"desired":"1","proven":"1"},"revisions":{"1":null}}}}`)), false},
+		"a later format":      {&corev1.ConfigMap{Data: map[string]string{"format": "3"}}, true},
 	} {
 		if _, err := Decode(c.cm); err == nil || errors.Is(err, ErrNewer) != c.newer {
 			t.Errorf("%s: got %v", name, err)

@@ -7,6 +7,7 @@ import (
 	"maps"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
@@ -16,8 +17,17 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
-	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon/plan"
 )
+
+const (
+	// largestStored leaves room in a ConfigMap for the keys and the format.
+	largestStored = corev1.MaxSecretSize - 1<<10
+	// reserved is for the history, the findings, and the defaults that the apiserver adds to templates.
+	reserved = 96 << 10
+)
+
+// ErrTooLarge marks a state that does not fit in its ConfigMap.
+var ErrTooLarge = errors.New("the state does not fit in its ConfigMap")
 
 // Store is the leader's copy of the state. While it runs, that copy is the
 // truth, and a ConfigMap that differs is written again.
@@ -60,15 +70,25 @@ func (s *Store) Get() *State { return s.current.Load() }
 // Update stores a change, which Get shows only once it is stored. The change
 // may write to the state's own fields and maps, and to nothing they point to.
 func (s *Store) Update(ctx context.Context, change func(*State)) error {
+	return s.update(ctx, change, largestStored)
+}
+
+// Accept stores a new input. It fails with [ErrTooLarge] unless that leaves room
+// for what its rollouts will add.
+func (s *Store) Accept(ctx context.Context, in *config.Input, cm *corev1.ConfigMap) error {
+	return s.update(ctx, func(next *State) { next.Accept(in, cm, time.Now()) }, largestStored-reserved)
+}
+
+func (s *Store) update(ctx context.Context, change func(*State), limit int) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	next := *s.Get()
-	records, blocked := map[config.Key]plan.Record{}, map[config.Key]string{}
+	records, blocked := map[config.Key]Record{}, map[config.Key]string{}
 	maps.Copy(records, next.Records)
 	maps.Copy(blocked, next.Blocked)
 	next.Records, next.Blocked = records, blocked
 	change(&next)
-	if err := s.write(ctx, &next); err != nil {
+	if err := s.write(ctx, &next, limit); err != nil {
 		return err
 	}
 	s.current.Store(&next)
@@ -88,7 +108,7 @@ func (s *Store) Restore(ctx context.Context, seen *corev1.ConfigMap) error {
 		return err
 	}
 	klog.FromContext(ctx).Info("Writing the state again, as its ConfigMap was deleted or changed", "configMap", s.name)
-	return s.write(ctx, s.Get())
+	return s.write(ctx, s.Get(), largestStored)
 }
 
 func (s *Store) holds(cm *corev1.ConfigMap) bool {
@@ -97,14 +117,21 @@ func (s *Store) holds(cm *corev1.ConfigMap) bool {
 
 // write is guarded by resource version even though the leader is the only
 // writer: a request that was given up on must not land after a later one.
-func (s *Store) write(ctx context.Context, state *State) error {
-	stored, err := s.put(ctx, state, s.written)
+func (s *Store) write(ctx context.Context, state *State, limit int) error {
+	content := corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: s.name}}
+	if err := state.Encode(&content); err != nil {
+		return err
+	}
+	if size := len(content.BinaryData[contentKey]); size > limit {
+		return fmt.Errorf("%w: it would take %d KiB when compressed, and there is room for %d KiB", ErrTooLarge, size>>10, limit>>10)
+	}
+	stored, err := s.put(ctx, content, s.written)
 	if apierrors.IsConflict(err) || apierrors.IsNotFound(err) || apierrors.IsAlreadyExists(err) {
 		switch stored, err = s.client.Get(ctx, s.name, metav1.GetOptions{}); {
 		case apierrors.IsNotFound(err):
-			stored, err = s.put(ctx, state, nil)
+			stored, err = s.put(ctx, content, nil)
 		case err == nil:
-			stored, err = s.put(ctx, state, stored)
+			stored, err = s.put(ctx, content, stored)
 		}
 	}
 	if err != nil {
@@ -114,14 +141,10 @@ func (s *Store) write(ctx context.Context, state *State) error {
 	return nil
 }
 
-func (s *Store) put(ctx context.Context, state *State, over *corev1.ConfigMap) (*corev1.ConfigMap, error) {
-	cm := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: s.name}}
-	if err := state.Encode(cm); err != nil {
-		return nil, err
-	}
+func (s *Store) put(ctx context.Context, content corev1.ConfigMap, over *corev1.ConfigMap) (*corev1.ConfigMap, error) {
 	if over == nil {
-		return s.client.Create(ctx, cm, metav1.CreateOptions{})
+		return s.client.Create(ctx, &content, metav1.CreateOptions{})
 	}
-	cm.ObjectMeta = over.ObjectMeta
-	return s.client.Update(ctx, cm, metav1.UpdateOptions{})
+	content.ObjectMeta = over.ObjectMeta
+	return s.client.Update(ctx, &content, metav1.UpdateOptions{})
 }

@@ -1,6 +1,7 @@
 package testcluster
 
 import (
+	"cmp"
 	"context"
 	"io"
 	"net"
@@ -13,6 +14,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/felixge/httpsnoop"
 	"github.com/go-logr/logr"
 	"go.etcd.io/etcd/server/v3/embed"
 	"go.uber.org/zap"
@@ -24,6 +26,8 @@ import (
 	"k8s.io/kubernetes/cmd/kube-apiserver/app/options"
 	"k8s.io/kubernetes/pkg/controlplane"
 	"k8s.io/kubernetes/test/integration/framework"
+
+	_ "github.com/dsreadinesscontroller/ds-readiness-controller/internal/testcluster/quietetcd" // before the apiserver's etcd client
 )
 
 // StartEtcd runs the etcd that all of a process's clusters share, and points
@@ -61,6 +65,8 @@ type apiserver struct {
 
 	mu     sync.Mutex
 	writes map[string][]string // by user agent
+	// firstRefusal and lastRefusal are of the creations of pods.
+	firstRefusal, lastRefusal time.Time
 }
 
 func startAPIServer(t testing.TB) *apiserver {
@@ -144,8 +150,23 @@ func (a *apiserver) recording(next http.Handler) http.Handler {
 			a.writes[r.UserAgent()] = append(a.writes[r.UserAgent()], r.Method+" "+r.URL.RequestURI())
 			a.mu.Unlock()
 		}
-		next.ServeHTTP(w, r)
+		if r.Method != http.MethodPost || !strings.HasSuffix(r.URL.Path, "/pods") {
+			next.ServeHTTP(w, r)
+			return
+		}
+		if code := httpsnoop.CaptureMetrics(next, w, r).Code; code == http.StatusBadRequest || code == http.StatusForbidden || code == http.StatusUnprocessableEntity {
+			a.mu.Lock()
+			a.firstRefusal, a.lastRefusal = cmp.Or(a.firstRefusal, time.Now()), time.Now()
+			a.mu.Unlock()
+		}
 	})
+}
+
+// refusedFor is the time from the first pod that admission refused to the last.
+func (a *apiserver) refusedFor() time.Duration {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.lastRefusal.Sub(a.firstRefusal)
 }
 
 // Writes lists the write requests with a user agent, dry runs included and Leases left out.

@@ -49,6 +49,7 @@ type Cluster struct {
 	*apiserver
 
 	dir       string
+	hasQuota  bool
 	informers informers.SharedInformerFactory
 	running   sync.WaitGroup
 }

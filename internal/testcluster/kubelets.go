@@ -41,6 +41,8 @@ type Conduct struct {
 	Fate Fate
 	// Start and Stop are how long the pod takes to meet its fate, and to go once deleted.
 	Start, Stop time.Duration
+	// Clock is how far the kubelet's clock is ahead.
+	Clock time.Duration
 }
 
 // Kubelets plays the kubelet of every node.
@@ -167,14 +169,14 @@ func (k *Kubelets) sync(name cache.ObjectName) error {
 	case podutil.IsPodTerminal(pod):
 		return nil
 	case !podutil.IsPodReady(pod) && !due(seen.bound.Add(conduct.Start)):
-		return k.report(pod, NotReady)
+		return k.report(pod, NotReady, conduct.Clock)
 	default:
-		return k.report(pod, conduct.Fate)
+		return k.report(pod, conduct.Fate, conduct.Clock)
 	}
 }
 
-func (k *Kubelets) report(pod *corev1.Pod, fate Fate) error {
-	now := metav1.Now()
+func (k *Kubelets) report(pod *corev1.Pod, fate Fate, ahead time.Duration) error {
+	now := metav1.NewTime(time.Now().Add(ahead))
 	status := corev1.PodStatus{Phase: corev1.PodRunning, StartTime: cmp.Or(pod.Status.StartTime, &now), Conditions: slices.Clone(pod.Status.Conditions)}
 	ready := corev1.PodCondition{Type: corev1.PodReady, Status: corev1.ConditionFalse}
 	container := corev1.ContainerStatus{Name: pod.Spec.Containers[0].Name, Image: Image(pod), State: corev1.ContainerState{Running: &corev1.ContainerStateRunning{StartedAt: *status.StartTime}}}
@@ -192,6 +194,10 @@ func (k *Kubelets) report(pod *corev1.Pod, fate Fate) error {
 	}
 	status.ContainerStatuses = []corev1.ContainerStatus{container}
 	changed := podutil.UpdatePodCondition(&status, &ready)
+	if _, was := podutil.GetPodCondition(&pod.Status, corev1.PodReady); was == nil || was.Status != ready.Status {
+		i, _ := podutil.GetPodCondition(&status, corev1.PodReady)
+		status.Conditions[i].LastTransitionTime = now
+	}
 	if was := pod.Status; !changed && was.Phase == status.Phase && len(was.ContainerStatuses) > 0 && (was.ContainerStatuses[0].State.Waiting != nil) == (fate == CrashLoops) {
 		return nil
 	}

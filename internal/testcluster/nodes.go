@@ -144,7 +144,7 @@ func (c *Cluster) KillNode(name string, since metav1.Time) {
 	c.Eventually(func() error {
 		pods, err := c.Client.CoreV1().Pods("").List(c.Context, metav1.ListOptions{FieldSelector: "spec.nodeName=" + name})
 		for i := 0; err == nil && i < len(pods.Items); i++ {
-			err = c.Kubelets.report(&pods.Items[i], NotReady)
+			err = c.Kubelets.report(&pods.Items[i], NotReady, 0)
 		}
 		return err
 	})

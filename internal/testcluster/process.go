@@ -33,9 +33,29 @@ type Binary string
 // Build compiles the controller.
 func Build(t testing.TB, flags ...string) Binary {
 	t.Helper()
+	return build(t, Root(t), flags...)
+}
+
+// BuildCommit compiles the controller as it was at a commit. It needs git, and a clone that has the commit.
+func BuildCommit(t testing.TB, commit string) Binary {
+	t.Helper()
+	// A compiler beside it can keep an apiserver from starting in time.
+	starting.Lock()
+	defer starting.Unlock()
+	source := t.TempDir()
+	unpack := exec.CommandContext(context.Background(), "sh", "-c", `git archive "$1" | tar -x -C "$2"`, "sh", commit, source)
+	unpack.Dir = Root(t)
+	if output, err := unpack.CombinedOutput(); err != nil {
+		t.Fatalf("reading commit %s: %v\n%s", commit, err, output)
+	}
+	return build(t, source)
+}
+
+func build(t testing.TB, source string, flags ...string) Binary {
+	t.Helper()
 	path := filepath.Join(t.TempDir(), names.Program)
 	build := exec.CommandContext(context.Background(), "go", slices.Concat([]string{"build", "-buildvcs=false", "-o", path}, flags, []string{"./cmd/" + names.Program})...)
-	build.Dir = Root(t)
+	build.Dir = source
 	if output, err := build.CombinedOutput(); err != nil {
 		t.Fatalf("building the controller: %v\n%s", err, output)
 	}
@@ -92,6 +112,8 @@ func (c *Cluster) Run(binary Binary, flags ...string) *Process {
 	}()
 	c.T.Cleanup(func() {
 		p.Crash()
+		// The log is printed only for a test that has failed by now.
+		c.Promises.Check()
 		log := p.Log()
 		if strings.Contains(log, "DATA RACE") || strings.Contains(log, "\npanic: ") || strings.Contains(log, "Observed a panic") {
 			c.T.Errorf("the controller had a race or a panic:\n%s", log)

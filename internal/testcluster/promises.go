@@ -25,9 +25,10 @@ import (
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
 )
 
-// Promises checks Gate, Budget, Alone and Proven on every event. It shares no
-// logic with the controller. Events of different kinds are ordered by resource
-// version, which one etcd hands out for all of them.
+// Promises checks Gate, Budget, Alone and Proven on every event, and Fair, Caught
+// and Restored over all events together. It shares no logic with the controller.
+// Events of different kinds are ordered by resource version, which one etcd hands
+// out for all of them.
 type Promises struct {
 	cluster *Cluster
 
@@ -47,9 +48,12 @@ type fleet struct {
 	served map[string]uint64
 	// down nodes have had a Ready pod and have none; doubled ones have two pods.
 	down, doubled sets.Set[string]
-	stored        map[string]uint64 // the version at which each image was first in the DaemonSet
-	filled        []*corev1.Pod     // pods that came to a node with none
-	tally         Tally
+	// leftDown nodes were down when a rollout ended, and have not served since. They use no budget in the next.
+	leftDown sets.Set[string]
+	stored   map[string]uint64 // the version at which each image was first in the DaemonSet
+	filled   []*corev1.Pod     // pods that came to a node with none
+	tally    Tally
+	verdicts verdicts
 }
 
 // Tally is what has happened to a DaemonSet's pods.
@@ -75,12 +79,18 @@ func newPromises(c *Cluster) *Promises {
 	p := &Promises{cluster: c, fleets: map[string]*fleet{}, excused: sets.New[string]()}
 	onChange(c, c.informers.Core().V1().Pods().Informer(), p.podChanged)
 	onChange(c, c.informers.Core().V1().Nodes().Informer(), p.nodeChanged)
-	onChange(c, c.informers.Apps().V1().DaemonSets().Informer(), func(_, ds *appsv1.DaemonSet) {
+	onChange(c, c.informers.Apps().V1().DaemonSets().Informer(), func(before, ds *appsv1.DaemonSet) {
 		p.mu.Lock()
 		defer p.mu.Unlock()
 		if ds != nil {
 			stored, image := p.fleet(ds.Name).stored, ds.Spec.Template.Spec.Containers[0].Image
 			stored[image] = cmp.Or(stored[image], version(ds))
+			input, _ := p.input.Find(config.Key{Namespace: ds.Namespace, Name: ds.Name})
+			f := p.fleet(ds.Name)
+			f.verdicts.daemonSetChanged(before, ds, input)
+			if phase := condition(ds, "RolledOut").Reason; phase != condition(before, "RolledOut").Reason && (phase == "Complete" || phase == "RolledBack") {
+				f.leftDown, f.down = f.leftDown.Union(f.down), sets.New[string]()
+			}
 		}
 	})
 	return p
@@ -90,7 +100,8 @@ func (p *Promises) fleet(name string) *fleet {
 	if p.fleets[name] == nil {
 		p.fleets[name] = &fleet{
 			pods: map[string]map[types.UID]*corev1.Pod{}, served: map[string]uint64{}, stored: map[string]uint64{},
-			down: sets.New[string](), doubled: sets.New[string](), tally: Tally{Lost: sets.New[string]()},
+			down: sets.New[string](), doubled: sets.New[string](), leftDown: sets.New[string](), tally: Tally{Lost: sets.New[string]()},
+			verdicts: verdicts{lives: map[string][]*life{}},
 		}
 	}
 	return p.fleets[name]
@@ -169,6 +180,7 @@ func (p *Promises) podChanged(before, after *corev1.Pod) {
 		f.pods[node] = map[types.UID]*corev1.Pod{}
 	}
 	here := f.pods[node]
+	f.verdicts.podChanged(node, pod, after == nil)
 	if before == nil {
 		if f.tally.Created++; len(here) == 0 && !p.excused.Has(node) {
 			f.filled = append(f.filled, pod)
@@ -189,9 +201,10 @@ func (p *Promises) podChanged(before, after *corev1.Pod) {
 	}
 	if serving > 0 {
 		f.served[node] = cmp.Or(f.served[node], version(pod))
+		f.leftDown.Delete(node)
 	}
 	if !p.excused.Has(node) {
-		mark(f.down, node, serving == 0 && f.served[node] != 0)
+		mark(f.down, node, serving == 0 && f.served[node] != 0 && !f.leftDown.Has(node))
 		mark(f.doubled, node, running > 1)
 		p.checkBudget(name, f, node, started)
 	}
@@ -260,7 +273,7 @@ func (p *Promises) Take() []string {
 	broken := slices.Compact(slices.Concat(p.broken, unjustified))
 	p.broken, p.openings = nil, nil
 	for _, f := range p.fleets {
-		f.filled = nil
+		f.filled, f.verdicts.rollbacks, f.verdicts.completions = nil, nil, nil
 	}
 	return broken
 }
@@ -276,7 +289,11 @@ func (p *Promises) unjustified() []string {
 			}
 		}
 	}
-	for _, f := range p.fleets {
+	nodes := p.cluster.CachedNodes()
+	for name, f := range p.fleets {
+		if p.input != nil {
+			found = slices.Concat(found, p.unfair(name, &f.verdicts), p.uncaught(name, &f.verdicts, nodes), p.unrestored(name, &f.verdicts, nodes))
+		}
 		for _, pod := range f.filled {
 			if stored := f.stored[Image(pod)]; pod.GenerateName != "" && (stored == 0 || stored > version(pod)) {
 				found = append(found, fmt.Sprintf("Proven: the empty node %s got %s, which had not been promoted", NodeOf(pod), Image(pod)))

@@ -14,12 +14,12 @@ import (
 
 // Node is what we know of a node.
 type Node struct {
-	corev1.Node // name, UID, version, labels, timestamps and taints
+	corev1.Node // name, UID, version, labels, timestamps, taints and allocatable resources
 
 	// Dead is set when the Ready condition is there and not true.
 	Dead bool
-	// Changed is when Dead took its value.
-	Changed time.Time
+	// Silent is set too if the kubelet has stopped reporting. Otherwise it runs, and may only lack its network.
+	Silent bool
 	// TaintedLate says, by key, when each taint came that the node did not join
 	// with. A time may be later than the truth, and is never earlier.
 	TaintedLate map[string]time.Time
@@ -33,7 +33,14 @@ func OfNode(node *corev1.Node, previous *Node, now time.Time) *Node {
 	n := &Node{Node: corev1.Node{ObjectMeta: meta(&node.ObjectMeta), Spec: corev1.NodeSpec{Taints: node.Spec.Taints}}}
 	for _, c := range node.Status.Conditions {
 		if c.Type == corev1.NodeReady {
-			n.Dead, n.Changed = c.Status != corev1.ConditionTrue, c.LastTransitionTime.Time
+			n.Dead, n.Silent = c.Status != corev1.ConditionTrue, c.Status == corev1.ConditionUnknown
+		}
+	}
+	// Most nodes report no huge pages and no devices, and those entries would only take memory.
+	n.Status.Allocatable = corev1.ResourceList{}
+	for name, amount := range node.Status.Allocatable {
+		if !amount.IsZero() {
+			n.Status.Allocatable[intern(name)] = amount
 		}
 	}
 	for _, taint := range node.Spec.Taints {
@@ -92,6 +99,15 @@ type CSINode struct {
 
 // DeepCopyObject shares all that it can, since a view never changes.
 func (c *CSINode) DeepCopyObject() runtime.Object { return new(*c) }
+
+// DriversOn lists the drivers that are registered on a node. The CSINode may be
+// nil, and that of an earlier machine of the same name proves nothing.
+func (c *CSINode) DriversOn(node *Node) []string {
+	if c == nil || c.NodeUID != "" && c.NodeUID != node.UID {
+		return nil
+	}
+	return c.Drivers
+}
 
 // OfCSINode makes the view of a CSINode.
 func OfCSINode(csi *storagev1.CSINode) *CSINode {

@@ -5,6 +5,7 @@ package view
 
 import (
 	"cmp"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -32,16 +33,26 @@ type Pod struct {
 	Tolerations []corev1.Toleration
 	// Waits is set while the pod has our scheduling gate.
 	Waits bool
+	// Offered is set once we have left the pod for the built-in controller to adopt.
+	Offered bool
 	// Grace is the seconds that the pod gets to stop.
 	Grace int64
+	// Origin is nil unless we created the pod in place of another.
+	Origin *Origin
 
 	Phase corev1.PodPhase
 	Ready bool
-	// Changed is when Ready took its value, and never before the pod's creation.
-	Changed   time.Time
-	Started   time.Time // when the kubelet took the pod on; zero before that
-	Restarted time.Time // when a container last ended and was started again
-	Trouble   Trouble
+	// WasReady is set if the status shows that the pod is Ready or has been.
+	WasReady bool
+	// Changed and Started are by the kubelet's clock, which can be hours off. They
+	// are when Ready took its value, and when the kubelet took the pod on.
+	Changed, Started time.Time
+	// Reported is the last write of the status by the apiserver's clock, or zero if that is not known.
+	Reported time.Time
+	Restarts int32 // of all containers together
+	Trouble  Trouble
+	// Pull is set while an image cannot be pulled, if the status says why.
+	Pull PullFailure
 	// Message is the scheduler's or the kubelet's own account of the trouble.
 	Message string
 }
@@ -63,6 +74,36 @@ const (
 	CrashLooping  Trouble = "CrashLooping"
 	CannotStart   Trouble = "CannotStart"
 )
+
+// PullFailure tells an image that the registry does not give from a registry that does not answer.
+type PullFailure int
+
+// The failures.
+const (
+	PullUnknown PullFailure = iota
+	PullDenied
+	PullUnreachable
+)
+
+// unreachable matches the errors of the network, and of a registry that is overloaded
+// or down. Container runtimes pass them on as text only.
+var unreachable = regexp.MustCompile(`(?i)dial tcp|i/o timeout|timed out|deadline exceeded|handshake timeout|Client\.Timeout|` +
+	`connection (refused|reset)|no route to host|unreachable|unexpected EOF|: EOF|too ?many ?requests|QPS exceeded|` +
+	`internal server error|bad gateway|service unavailable|gateway time-?out|RegistryUnavailable`)
+
+func pullFailure(waiting *corev1.ContainerStateWaiting) PullFailure {
+	switch {
+	case waiting.Reason != "ErrImagePull" && waiting.Reason != "ImagePullBackOff" && waiting.Reason != "RegistryUnavailable":
+		return PullUnknown
+	case unreachable.MatchString(waiting.Reason + ": " + waiting.Message):
+		return PullUnreachable
+	// Older kubelets do not repeat the error during the back-off.
+	case waiting.Reason == "ImagePullBackOff":
+		return PullUnknown
+	default:
+		return PullDenied
+	}
+}
 
 // DeepCopyObject shares all that it can, since a view never changes.
 func (p *Pod) DeepCopyObject() runtime.Object { return new(*p) }
@@ -91,8 +132,14 @@ func OfPod(pod *corev1.Pod) *Pod {
 		Bound:      pod.Spec.NodeName != "",
 		Waits:      slices.Contains(pod.Spec.SchedulingGates, corev1.PodSchedulingGate{Name: names.SchedulingGate}),
 		Grace:      ptr.Deref(pod.Spec.TerminationGracePeriodSeconds, 0),
+		Offered:    pod.Annotations[names.Offered] != "",
+		Origin:     parseOrigin(pod.Annotations[names.Origin]),
 		Phase:      pod.Status.Phase,
-		Changed:    pod.CreationTimestamp.Time,
+	}
+	for _, entry := range pod.ManagedFields {
+		if entry.Subresource == "status" && entry.Time != nil {
+			p.Reported = Latest(p.Reported, entry.Time.Time)
+		}
 	}
 	// A pod that is neither bound nor pinned belongs to no node.
 	p.Node, _ = daemonutil.GetTargetNodeName(pod)
@@ -119,7 +166,9 @@ func (p *Pod) readConditions(status *corev1.PodStatus) {
 	for _, c := range status.Conditions {
 		switch {
 		case c.Type == corev1.PodReady:
-			p.Ready, p.Changed = c.Status == corev1.ConditionTrue, Latest(p.Changed, c.LastTransitionTime.Time)
+			p.Ready, p.Changed = c.Status == corev1.ConditionTrue, c.LastTransitionTime.Time
+			// The first status has both times within a second, and only Ready turning true and false again parts them.
+			p.WasReady = p.Ready || !p.Started.IsZero() && p.Changed.After(EndOfSecond(p.Started))
 			if !p.Ready && p.Message == "" {
 				p.Message = account("", c.Message)
 			}
@@ -132,9 +181,7 @@ func (p *Pod) readConditions(status *corev1.PodStatus) {
 
 func (p *Pod) readContainers(statuses []corev1.ContainerStatus) {
 	for _, s := range statuses {
-		if last := s.LastTerminationState.Terminated; last != nil {
-			p.Restarted = Latest(p.Restarted, last.FinishedAt.Time)
-		}
+		p.Restarts += s.RestartCount
 		waiting, ended := s.State.Waiting, s.State.Terminated
 		switch {
 		case p.Ready || p.Trouble == CrashLooping:
@@ -145,6 +192,7 @@ func (p *Pod) readContainers(statuses []corev1.ContainerStatus) {
 			p.Trouble, p.Message = CrashLooping, account(ended.Reason, "container "+s.Name+" keeps exiting")
 		case waiting != nil && waiting.Reason != "" && waiting.Reason != "ContainerCreating" && waiting.Reason != "PodInitializing":
 			p.Trouble, p.Message = CannotStart, account(waiting.Reason, waiting.Message)
+			p.Pull = max(p.Pull, pullFailure(waiting))
 		}
 	}
 }

@@ -112,10 +112,10 @@ gate:
   onTimeout: remove
   placement: builtin
   dryRun: true
-rollout: {canaryNodes: 10%, canarySoak: 1m, onFailure: pause, maxShrink: 3}
+rollout: {canaryNodes: 10%, canarySoak: 1m, onFailure: pause, maxShrink: 3, maxFailed: 5%}
 daemonSets:
   csi:
-    rollout: {canaryNodes: "2", progressDeadline: 1h, surgeFallback: replace, paused: true}
+    rollout: {canaryNodes: "2", progressDeadline: 1h, surgeFallback: replace, paused: true, watch: 0s}
 `})
 	minutes := func(n float64) metav1.Duration {
 		return metav1.Duration{Duration: time.Duration(n * float64(time.Minute))}
@@ -123,8 +123,10 @@ daemonSets:
 	shared := config.Rollout{
 		CanaryNodes: intstr.FromString("10%"), CanarySoak: minutes(1), ProgressDeadline: minutes(10),
 		OnFailure: config.FailurePause, SurgeFallback: config.FallbackSkip, MaxShrink: intstr.FromInt32(3),
+		MaxFailed: intstr.FromString("5%"), Watch: minutes(30),
 	}
 	own := shared
+	own.Watch = minutes(0)
 	own.CanaryNodes, own.ProgressDeadline, own.SurgeFallback, own.Paused = intstr.FromInt32(2), minutes(60), config.FallbackReplace, true
 	want := &config.Input{
 		Gate: config.Gate{

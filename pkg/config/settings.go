@@ -1,6 +1,7 @@
 package config
 
 import (
+	"encoding/json"
 	"slices"
 	"time"
 
@@ -23,6 +24,15 @@ type Gate struct {
 	DryRun            bool            `json:"dryRun,omitempty"`
 }
 
+// UnmarshalJSON gives a setting its default if the stored form, being older, lacks it.
+func (g *Gate) UnmarshalJSON(data []byte) error {
+	type plain Gate
+	*g = DefaultGate()
+	// The taint is always stored, and one with no value must not get the default's.
+	g.Taint.Value = ""
+	return json.Unmarshal(data, (*plain)(g))
+}
+
 // Is reports whether a taint is the gate, which is known by its key alone.
 func (g Gate) Is(taint corev1.Taint) bool { return taint.Key == g.Taint.Key }
 
@@ -43,6 +53,15 @@ type Rollout struct {
 	SurgeFallback    SurgeFallback      `json:"surgeFallback"`
 	MaxShrink        intstr.IntOrString `json:"maxShrink"`
 	Paused           bool               `json:"paused,omitempty"`
+	MaxFailed        intstr.IntOrString `json:"maxFailed"`
+	Watch            metav1.Duration    `json:"watch"`
+}
+
+// UnmarshalJSON gives a setting its default if the stored form, being older, lacks it.
+func (r *Rollout) UnmarshalJSON(data []byte) error {
+	type plain Rollout
+	*r = DefaultRollout()
+	return json.Unmarshal(data, (*plain)(r))
 }
 
 // IfIneligible says what a required DaemonSet means to a node that its selector excludes.
@@ -110,5 +129,7 @@ func DefaultRollout() Rollout {
 		OnFailure:        FailureRollback,
 		SurgeFallback:    FallbackSkip,
 		MaxShrink:        intstr.FromString("50%"),
+		MaxFailed:        intstr.FromString("1%"),
+		Watch:            metav1.Duration{Duration: 30 * time.Minute},
 	}
 }

@@ -98,6 +98,8 @@ func (s setting) readRollout(r *Rollout) {
 		"onFailure":        oneOf(&r.OnFailure, FailureRollback, FailurePause),
 		"surgeFallback":    oneOf(&r.SurgeFallback, FallbackSkip, FallbackReplace),
 		"maxShrink":        amount(&r.MaxShrink),
+		"maxFailed":        amount(&r.MaxFailed),
+		"watch":            duration(&r.Watch, 0),
 		"paused":           boolean(&r.Paused),
 	})
 	if soakSetHere && r.CanarySoak.Duration > 0 && isZero(&r.CanaryNodes) {

@@ -7,7 +7,6 @@ import (
 	"sync"
 
 	"github.com/prometheus/client_golang/prometheus"
-	corev1 "k8s.io/api/core/v1"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/record"
 	"k8s.io/klog/v2"
@@ -128,7 +127,7 @@ func (c *Controller) NodeChanged(name string) { c.each(func(w *worker) { w.inbox
 func (c *Controller) PodChanged(pod *view.Pod) {
 	c.each(func(w *worker) {
 		if pod.Namespace == w.key.Namespace && (pod.Controller.UID == "" || pod.Controller.Name == w.key.Name || pod.Held(w.key.Name)) {
-			w.inbox.touchNode(pod.Node)
+			w.inbox.touchPod(pod)
 		}
 	})
 }
@@ -140,12 +139,4 @@ func (c *Controller) NamespaceChanged(namespace string) {
 			w.inbox.touchSet()
 		}
 	})
-}
-
-func (c *Controller) configMapRef() *corev1.ObjectReference {
-	ref := &corev1.ObjectReference{APIVersion: "v1", Kind: "ConfigMap", Namespace: c.options.ConfigMap.Namespace, Name: c.options.ConfigMap.Name}
-	if accepted := c.options.State.Get().Accepted; accepted != nil {
-		ref.UID = accepted.UID
-	}
-	return ref
 }

@@ -5,6 +5,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/sets"
 
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon/plan"
 )
 
@@ -20,6 +21,7 @@ type mail struct {
 	set      bool // the input, the DaemonSet or what it owns has changed
 	nodes    sets.Set[string]
 	finished []finished
+	ended    []*view.Pod // by a kubelet, and not by being deleted
 }
 
 type finished struct {
@@ -39,6 +41,14 @@ func (in *inbox) post(write func(*mail)) {
 
 func (in *inbox) touchSet()             { in.post(func(m *mail) { m.set = true }) }
 func (in *inbox) touchNode(name string) { in.post(func(m *mail) { m.nodes.Insert(name) }) }
+
+func (in *inbox) touchPod(pod *view.Pod) {
+	in.post(func(m *mail) {
+		if m.nodes.Insert(pod.Node); pod.Terminal() && !pod.Terminating() {
+			m.ended = append(m.ended, pod)
+		}
+	})
+}
 
 func (in *inbox) finish(job plan.Job, outcome plan.Outcome) {
 	in.post(func(m *mail) {

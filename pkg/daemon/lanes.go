@@ -5,6 +5,8 @@ import (
 
 	"k8s.io/apimachinery/pkg/util/sets"
 
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/backoff"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon/plan"
 )
 
@@ -25,6 +27,8 @@ type lane struct {
 	queued        sets.Set[string]
 }
 
+var laneBackoff = backoff.Doubling{First: 10 * time.Millisecond, Most: time.Second}
+
 type lanes struct{ fill, upkeep, roll lane }
 
 func newLanes() lanes {
@@ -33,6 +37,26 @@ func newLanes() lanes {
 }
 
 func (ls *lanes) all() []*lane { return []*lane{&ls.fill, &ls.upkeep, &ls.roll} }
+
+// takeWaiting returns the waiting nodes that have room now.
+func (ls *lanes) takeWaiting(now time.Time) sets.Set[string] {
+	nodes := sets.New[string]()
+	for _, l := range ls.all() {
+		nodes.Insert(l.next(now)...)
+	}
+	return nodes
+}
+
+// nextRoom is when a waiting node gets room without any job ending, or zero.
+func (ls *lanes) nextRoom() time.Time {
+	var next time.Time
+	for _, l := range ls.all() {
+		if l.queued.Len() > 0 && l.running < l.width {
+			next = sooner(next, view.Latest(l.closedUntil, time.Now()))
+		}
+	}
+	return next
+}
 
 func (ls *lanes) of(purpose plan.Purpose) *lane {
 	switch {
@@ -59,8 +83,8 @@ func (l *lane) finish(outcome plan.Outcome, now time.Time) {
 		l.width, l.failures = min(l.width+1, l.widest), 0
 		return
 	}
-	l.width, l.closedUntil = 1, now.Add(min(10*time.Millisecond<<l.failures, time.Second))
-	l.failures = min(l.failures+1, 10)
+	l.failures++
+	l.width, l.closedUntil = 1, now.Add(laneBackoff.After(l.failures))
 }
 
 func (l *lane) wait(node string, gated bool) {

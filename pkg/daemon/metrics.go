@@ -12,8 +12,8 @@ import (
 const daemonSetLabel = "daemonset"
 
 type metrics struct {
-	phase, nodes, blocked *prometheus.GaugeVec
-	verdicts, jobs        *prometheus.CounterVec
+	phase, nodes, kept, blocked *prometheus.GaugeVec
+	verdicts, findings, jobs    *prometheus.CounterVec
 }
 
 func newMetrics(registry prometheus.Registerer) *metrics {
@@ -25,6 +25,12 @@ func newMetrics(registry prometheus.Registerer) *metrics {
 		nodes: with.NewGaugeVec(prometheus.GaugeOpts{
 			Name: "dsreadiness_rollout_nodes", Help: "Nodes by their state with regard to the revision being rolled out.",
 		}, []string{daemonSetLabel, "state"}),
+		kept: with.NewGaugeVec(prometheus.GaugeOpts{
+			Name: "dsreadiness_rollout_kept_nodes", Help: "Nodes that stay on an earlier revision because the new one failed or did not fit, by reason.",
+		}, []string{daemonSetLabel, "reason"}),
+		findings: with.NewCounterVec(prometheus.CounterOpts{
+			Name: "dsreadiness_rollout_findings_total", Help: "Failures that were confirmed, blamed on their node or left open, and nodes skipped by a person.",
+		}, []string{daemonSetLabel, "finding"}),
 		blocked: with.NewGaugeVec(prometheus.GaugeOpts{
 			Name: "dsreadiness_daemonset_blocked", Help: "1 while a DaemonSet cannot be managed, as for a missing permission.",
 		}, []string{daemonSetLabel}),
@@ -50,14 +56,28 @@ func (m *metrics) setReport(key config.Key, report plan.Report) {
 	}
 	for state, n := range map[string]int{
 		"desired": report.Desired, "updated": report.Updated, "joining": report.Joining,
-		"skipped": len(report.Skipped), "blocking": len(report.Blocking),
+		"skipped": len(report.Skipped), "blocking": len(report.Blocking), "kept": len(report.Kept),
 	} {
 		m.nodes.WithLabelValues(key.String(), state).Set(float64(n))
+	}
+	kept := map[plan.Reason]float64{}
+	for _, note := range report.Kept {
+		kept[note.Reason]++
+	}
+	for _, reason := range plan.KeptReasons() {
+		m.kept.WithLabelValues(key.String(), string(reason)).Set(kept[reason])
 	}
 	// A counter that first appears at 1 shows no increase.
 	for _, verdict := range []plan.Verdict{plan.Started, plan.Promoted, plan.Completed, plan.Failed, plan.RolledBack} {
 		m.verdicts.WithLabelValues(key.String(), string(verdict))
 	}
+	for _, kind := range []plan.FindingKind{plan.Confirmed, plan.BadNode, plan.Inconclusive, plan.Skipped} {
+		m.findings.WithLabelValues(key.String(), string(kind))
+	}
+}
+
+func (m *metrics) countFinding(key config.Key, kind plan.FindingKind) {
+	m.findings.WithLabelValues(key.String(), string(kind)).Inc()
 }
 
 func (m *metrics) setBlocked(key config.Key, blocked bool) {
@@ -81,7 +101,7 @@ func (m *metrics) countJob(key config.Key, job plan.Job, outcome plan.Outcome) {
 
 // forget drops the gauges of a DaemonSet that is no longer ours.
 func (m *metrics) forget(key config.Key) {
-	for _, gauge := range []*prometheus.GaugeVec{m.phase, m.nodes, m.blocked} {
+	for _, gauge := range []*prometheus.GaugeVec{m.phase, m.nodes, m.kept, m.blocked} {
 		gauge.DeletePartialMatch(prometheus.Labels{daemonSetLabel: key.String()})
 	}
 }

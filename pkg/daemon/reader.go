@@ -22,8 +22,17 @@ import (
 // takes. It hashes each template once. Its zero value is ready to use.
 type Reader struct {
 	live      template
-	liveOf    string // a resource version: a newer apiserver adds defaults within one generation
+	liveOf    templateKey
 	revisions map[types.UID]template
+}
+
+// templateKey changes with a DaemonSet's template, and not with its status. It
+// has the size because a newer apiserver adds defaults within one generation.
+type templateKey struct {
+	uid             types.UID
+	generation      int64
+	size            int
+	addedToleration string
 }
 
 // template is a stored template, as it is and without the toleration that we added.
@@ -46,8 +55,9 @@ func storedRevision(ds *appsv1.DaemonSet) *plan.Revision {
 }
 
 func (r *Reader) template(ds *appsv1.DaemonSet) template {
-	if r.liveOf == "" || r.liveOf != ds.ResourceVersion {
-		r.live, r.liveOf = readTemplate(&ds.Spec.Template, ds.Annotations), ds.ResourceVersion
+	key := templateKey{ds.UID, ds.Generation, ds.Spec.Template.Size(), ds.Annotations[names.AddedToleration]}
+	if key.uid == "" || key != r.liveOf {
+		r.live, r.liveOf = readTemplate(&ds.Spec.Template, ds.Annotations), key
 	}
 	return r.live
 }
@@ -56,6 +66,7 @@ func (r *Reader) template(ds *appsv1.DaemonSet) template {
 func (r *Reader) history(ds *appsv1.DaemonSet, revisions []*appsv1.ControllerRevision) (map[string]*plan.Revision, []*appsv1.ControllerRevision) {
 	byHash, read := map[string]*plan.Revision{}, map[types.UID]template{}
 	var matching []*appsv1.ControllerRevision
+	live := r.template(ds).exact
 	for _, revision := range slices.Backward(revisions) {
 		t, known := r.revisions[revision.UID]
 		if !known {
@@ -70,7 +81,7 @@ func (r *Reader) history(ds *appsv1.DaemonSet, revisions []*appsv1.ControllerRev
 		if hash := hashOf(revision); hash != "" {
 			byHash[hash] = t.own
 		}
-		if t.exact.Equal(r.template(ds).exact) {
+		if t.exact.Equal(live) {
 			matching = append(matching, revision)
 		}
 	}
@@ -103,7 +114,7 @@ func ownedRevisions(ds *appsv1.DaemonSet, all []*appsv1.ControllerRevision) []*a
 	return owned
 }
 
-// Basis is a snapshot of a stored DaemonSet, but for its time, sites and holder.
+// Basis is a snapshot of a stored DaemonSet, but for its time, sites, drivers and holder.
 // It takes the built-in controller to be present.
 func (r *Reader) Basis(gate config.Gate, entry config.DaemonSet, record plan.Record, live *appsv1.DaemonSet, revisions []*appsv1.ControllerRevision) plan.Snapshot {
 	history, matching := r.history(live, ownedRevisions(live, revisions))

@@ -10,7 +10,6 @@ import (
 	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
-	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -57,29 +56,12 @@ func Render(ctx context.Context, client kubernetes.Interface, manifest, live *ap
 // Propose makes a rendered manifest the desired revision. A restart that the
 // manifest does not know of is carried over, or its pods would restart again.
 func Propose(record plan.Record, rendered *plan.Revision, now time.Time) plan.Record {
-	return record.Propose(withRestartOf(rendered, &record.Proven.Template), now)
+	return record.Propose(withRestartOf(rendered, &record.Target().Template), now)
 }
 
 // Adoption is the record that a live DaemonSet starts with.
 func Adoption(live *appsv1.DaemonSet, now time.Time) plan.Record {
 	return plan.NewRecord(storedRevision(live), now)
-}
-
-const restartAnnotation = "kubectl.kubernetes.io/restartedAt"
-
-func restartedAt(template *corev1.PodTemplateSpec) time.Time {
-	// What is no time is no restart.
-	at, _ := time.Parse(time.RFC3339, template.Annotations[restartAnnotation])
-	return at
-}
-
-func withRestartOf(revision *plan.Revision, other *corev1.PodTemplateSpec) *plan.Revision {
-	if !restartedAt(other).After(restartedAt(&revision.Template)) {
-		return revision
-	}
-	template := revision.Template.DeepCopy()
-	metav1.SetMetaDataAnnotation(&template.ObjectMeta, restartAnnotation, other.Annotations[restartAnnotation])
-	return plan.NewRevision(template)
 }
 
 // Admit asks the cluster whether it would take an input. The error is a

@@ -2,9 +2,8 @@ package daemon
 
 import (
 	"context"
-	"fmt"
+	"reflect"
 	"slices"
-	"strings"
 	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
@@ -85,66 +84,55 @@ func conditions(ds *appsv1.DaemonSet, report plan.Report, failure *plan.Failure)
 	return all
 }
 
-func (w *worker) report(ctx context.Context, report plan.Report) {
-	w.metrics.setReport(w.key, report)
-	live := w.cache.DaemonSets.Latest(w.key.Namespace, w.key.Name, w.written)
-	if live == nil || live.UID != w.live.UID {
-		return
+// statusWriter reports a rollout on its DaemonSet and in the metrics.
+type statusWriter struct {
+	*scope
+	object    *daemonSetObject
+	writtenAt time.Time
+	// shown is the last report that a version of the DaemonSet was found to show. Most plans repeat it.
+	shown   plan.Report
+	shownOn *appsv1.DaemonSet
+}
+
+// write returns when to come back with another report, or zero.
+func (s *statusWriter) write(ctx context.Context, snapshot *plan.Snapshot, report plan.Report) (again time.Time) {
+	live := s.object.latest()
+	if live == nil || live.UID != s.object.live.UID || live == s.shownOn && reflect.DeepEqual(report, s.shown) {
+		return time.Time{}
 	}
+	s.metrics.setReport(s.key, report)
 	wanted := live.Status
-	if !w.basis.Builtin {
+	if !snapshot.Builtin {
 		wanted = report.Status
-		wanted.ObservedGeneration, wanted.CollisionCount = w.live.Generation, live.Status.CollisionCount
+		wanted.ObservedGeneration, wanted.CollisionCount = s.object.live.Generation, live.Status.CollisionCount
 	}
-	wanted.Conditions = conditions(live, report, w.basis.Record.Failure)
+	wanted.Conditions = conditions(live, report, snapshot.Record.Failure)
 	if equality.Semantic.DeepEqual(wanted, live.Status) {
-		return
+		s.shown, s.shownOn = report, live
+		return time.Time{}
 	}
-	if next := w.reportedAt.Add(statusInterval); Condition(live, RolledOut).Reason == string(report.Phase) && time.Now().Before(next) {
-		w.wantWhole(next, true)
-		return
+	if next := s.writtenAt.Add(statusInterval); Condition(live, RolledOut).Reason == string(report.Phase) && time.Now().Before(next) {
+		return next
 	}
 	status := patch.Object{"conditions": wanted.Conditions}
-	if !w.basis.Builtin {
+	if !snapshot.Builtin {
 		// Spelled out, since the API type leaves out a count that has fallen to zero.
 		status["observedGeneration"], status["desiredNumberScheduled"] = wanted.ObservedGeneration, wanted.DesiredNumberScheduled
 		status["currentNumberScheduled"], status["updatedNumberScheduled"] = wanted.CurrentNumberScheduled, wanted.UpdatedNumberScheduled
 		status["numberMisscheduled"], status["numberReady"] = wanted.NumberMisscheduled, wanted.NumberReady
 		status["numberAvailable"], status["numberUnavailable"] = wanted.NumberAvailable, wanted.NumberUnavailable
 	}
-	w.reportedAt = time.Now()
-	if err := w.patchStatus(ctx, patch.Object{"metadata": patch.Object{"uid": live.UID}, "status": status}); err != nil {
+	s.writtenAt = time.Now()
+	if err := s.object.patchStatus(ctx, patch.Object{"metadata": patch.Object{"uid": live.UID}, "status": status}); err != nil {
 		if ctx.Err() == nil {
 			klog.FromContext(ctx).Error(err, "Cannot write the status; will try again")
 		}
-		w.wantWhole(time.Now().Add(statusInterval), true)
-		return
+		return time.Now().Add(statusInterval)
 	}
 	for _, kind := range []appsv1.DaemonSetConditionType{RolloutStalled, NodesSkipped} {
-		if now, before := Condition(w.written, kind), Condition(live, kind); now.Status == corev1.ConditionTrue && now.Reason != before.Reason {
-			w.options.Events.Event(live, corev1.EventTypeWarning, string(kind), now.Message)
+		if now, before := Condition(s.object.written, kind), Condition(live, kind); now.Status == corev1.ConditionTrue && now.Reason != before.Reason {
+			s.Events.Event(live, corev1.EventTypeWarning, string(kind), now.Message)
 		}
 	}
-}
-
-// announce tells of a turn in a revision's life.
-func (w *worker) announce(ctx context.Context, entry plan.Entry) {
-	eventType, message := corev1.EventTypeNormal, ""
-	switch entry.Verdict {
-	case plan.Started:
-		message = strings.TrimSpace(fmt.Sprintf("Rolling out revision %s %s", entry.Revision, entry.Message))
-	case plan.Promoted:
-		message = fmt.Sprintf("Promoted revision %s: %s", entry.Revision, entry.Message)
-	case plan.Completed:
-		message = fmt.Sprintf("Revision %s is on every node that can take it", entry.Revision)
-	case plan.Failed:
-		eventType, message = corev1.EventTypeWarning, "Stopped: "+entry.Message
-	case plan.RolledBack:
-		eventType, message = corev1.EventTypeWarning, "Rolling back: "+entry.Message
-	}
-	klog.FromContext(ctx).Info(message)
-	w.metrics.countVerdict(w.key, entry.Verdict)
-	if w.live != nil {
-		w.options.Events.Event(w.live, eventType, string(entry.Verdict), message)
-	}
+	return time.Time{}
 }

@@ -29,6 +29,9 @@ func (c *clocks) observe(s subject, absent bool) {
 	since := view.Latest(c.gated, s.Since)
 	c.required = view.Latest(c.required, since)
 	switch {
+	// The node has had a pod, and we are replacing it.
+	case absent && s.pod != nil && s.pod.Origin != nil:
+		c.unstarted = true
 	case absent && (c.absent.IsZero() || since.Before(c.absent)):
 		c.absent = since
 	case absent:

@@ -136,12 +136,10 @@ func Decide(snapshot Snapshot) Decision {
 
 func (d *Decision) checkDrivers(snapshot Snapshot) {
 	const fact = "it is listed in the node's CSINode"
-	csi := snapshot.CSINode
-	// The CSINode of an earlier machine of this name proves nothing.
-	current := csi != nil && (csi.NodeUID == "" || csi.NodeUID == snapshot.Node.UID)
+	registered := snapshot.CSINode.DriversOn(snapshot.Node)
 	for _, driver := range snapshot.Gate.CSIDrivers {
 		finding := Finding{Subject: "CSI driver " + driver, Held: []string{fact}}
-		if !current || !slices.Contains(csi.Drivers, driver) {
+		if !slices.Contains(registered, driver) {
 			finding.Held, finding.Failed, finding.Reason, finding.Message = nil, fact, DriverNotRegistered, "it has not registered with the kubelet"
 			if d.Reason == "" {
 				d.Phase, d.Reason, d.Message = Starting, finding.Reason, finding.Subject+": "+finding.Message

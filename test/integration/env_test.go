@@ -156,15 +156,17 @@ type census map[string]int
 
 func (e *env) has(app string, want census) func() error {
 	return func() error {
-		got := census{}
+		got, unready := census{}, ""
 		for _, pod := range e.pods(app) {
 			if tc.Serves(&pod) {
 				got[tc.Image(&pod)]++
-			} else {
-				got[tc.Image(&pod)+" unready"]++
+				continue
 			}
+			got[tc.Image(&pod)+" unready"]++
+			unready += fmt.Sprintf("\n  %s on %s: %s, owners %v, gates %v, deleted %v",
+				pod.Name, tc.NodeOf(&pod), pod.Status.Phase, pod.OwnerReferences, pod.Spec.SchedulingGates, pod.DeletionTimestamp)
 		}
-		return equal("pods of "+app, want, got)
+		return equal("pods of "+app+unready+"\n", want, got)
 	}
 }
 

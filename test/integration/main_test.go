@@ -10,7 +10,10 @@ import (
 	tc "github.com/dsreadinesscontroller/ds-readiness-controller/internal/testcluster"
 )
 
-var binary tc.Binary
+var (
+	binary tc.Binary
+	commit = flag.String("commit", "", "test the controller of this commit, to see a new test fail")
+)
 
 func TestMain(m *testing.M) {
 	// Most tests mostly wait.
@@ -19,7 +22,11 @@ func TestMain(m *testing.M) {
 	}
 	tc.Main(func(p *tc.Program) {
 		tc.StartEtcd(p)
-		binary = tc.Build(p)
+		if flag.Parse(); *commit == "" {
+			binary = tc.Build(p)
+		} else {
+			binary = tc.BuildCommit(p, *commit)
+		}
 		if m.Run() != 0 {
 			p.Error("the integration tests")
 		}

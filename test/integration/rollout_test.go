@@ -122,6 +122,7 @@ func TestBrokenRelease(t *testing.T) {
 		e.condition(daemon.RolledOut, "False RolledBack")
 		e.Eventually(e.has("agent", census{"agent:1": 23}))
 		e.event("RolledBack", "progress deadline")
+		e.event("FailureConfirmed", "keeps the previous revision")
 		e.Eventually(e.metric(1, "dsreadiness_rollout_verdicts_total", "RolledBack"))
 
 		// The verdict outlives a restart, and a change of form.
@@ -140,13 +141,15 @@ func TestBrokenSurge(t *testing.T) {
 			both(t, func(e *env) {
 				e.AddNodes("node", 10)
 				e.roll("", agent("1", tc.MaxSurge("1")))
-				e.Configure("rollout: {progressDeadline: 10s, canaryNodes: "+canaries+"}", agent("broken", tc.MaxSurge("1")))
+				e.Configure("rollout: {progressDeadline: 6s, canaryNodes: "+canaries+"}", agent("broken", tc.MaxSurge("1")))
 				e.Eventually(e.has("agent", census{"agent:1": 10, "agent:broken unready": 1}))
 				pods := e.pods("agent")
 				node := tc.NodeOf(&pods[slices.IndexFunc(pods, func(pod corev1.Pod) bool { return image("agent:broken")(&pod) })])
 				e.Promises.Excuse(node)
 				e.scripted(tc.NotReady, on(node))
 				e.Eventually(e.has("agent", census{"agent:1": 9, "agent:1 unready": 1, "agent:broken unready": 1}))
+				// That node is bad now, and the next one gives the verdict.
+				e.event("BadNode", node)
 				e.condition(daemon.RolloutFailed, "True RolledBack")
 				e.Kubelets.Script(nil)
 				e.Eventually(e.has("agent", census{"agent:1": 10}))

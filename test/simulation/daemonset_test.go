@@ -1,136 +1,151 @@
 package simulation
 
 import (
-	"strconv"
+	"slices"
 	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
 
-	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
-	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon/plan"
-	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/scheduling"
 )
 
-// flaw is what is wrong with a release.
+// flaw is what is wrong with an image.
 type flaw string
 
 const (
 	sound    flaw = ""
 	crashes  flaw = "crashes"
+	late     flaw = "late"     // is Ready for 10 s each time before it crashes
+	picky    flaw = "picky"    // crashes on odd nodes
+	missing  flaw = "missing"  // from the registry
+	noDriver flaw = "nodriver" // is Ready, and never registers its CSI driver
 	refused  flaw = "refused"  // by admission
-	rejected flaw = "rejected" // by the kubelet
+	rejected flaw = "rejected" // by every kubelet
 )
 
-// release is a template, and how its pods behave.
+// release is what a template is made from.
 type release struct {
-	*plan.Revision
-	flaw        flaw
-	constraints scheduling.Constraints
-}
-
-// shape is what a release's template is made from.
-type shape struct {
 	image     string
-	flaw      flaw
+	cpu       int64  // the request, in thousandths
 	pool      string // the one that it selects, if any
 	tolerates bool   // the dedicated taint
 	critical  bool
 }
 
-// daemonSet is one DaemonSet: its manifest, its stored object and its record.
+// strategy is how a manifest asks to be rolled.
+type strategy struct {
+	surge, onDelete bool
+	budget          intstr.IntOrString
+	minReady        time.Duration
+}
+
+// daemonSet is one DaemonSet: what the user wants of it, and its pods.
 type daemonSet struct {
-	name     string
-	releases map[plan.RevisionID]*release
-	created  int
+	name string
+	release
+	strategy
+	rollout  config.Rollout
+	manifest *appsv1.DaemonSet
+	flaws    map[string]flaw // by image
+	// restarted is set once somebody has asked for a restart.
+	restarted     bool
+	revisionNames map[string]string
 
-	shape         shape
-	manifest      *release
-	surge         bool
-	budget        intstr.IntOrString
-	minReady      time.Duration
-	rollout       config.Rollout
-	required      bool
-	requiredSince time.Time
-
-	stored     *release
-	passesGate bool // the stored template has the gate's toleration
-	generation int
-	observed   int
-	history    map[string]*plan.Revision
-	paused     bool
-	request    plan.Request
-
-	// record is what a restarted controller reads.
-	record plan.Record
-
-	// queued are the built-in controller's creates that have yet to arrive.
-	queued   []func()
-	queuedAt time.Time
-
+	templateGeneration int
+	pods               map[string][]*pod // by node
+	created            int
+	quota              quota
+	builtin            builtinState
 	evidence
 }
 
-func (w *world) addSet(name string, first shape) *daemonSet {
+func (w *world) addSet(name string) *daemonSet {
 	set := &daemonSet{
-		name: name, releases: map[plan.RevisionID]*release{}, history: map[string]*plan.Revision{}, evidence: newEvidence(),
-		budget: intstr.FromInt32(1), rollout: config.DefaultRollout(), required: true, requiredSince: w.now,
+		name: name, release: release{cpu: 500}, strategy: strategy{budget: intstr.FromInt32(1)}, rollout: config.DefaultRollout(),
+		flaws: map[string]flaw{}, revisionNames: map[string]string{}, pods: map[string][]*pod{}, builtin: newBuiltinState(), evidence: newEvidence(),
 	}
-	set.setTemplate(first)
-	set.stored, set.generation, set.record = set.manifest, 1, plan.NewRecord(set.manifest.Revision, w.now)
-	set.promoted.Insert(set.manifest.ID)
 	w.sets = append(w.sets, set)
-	w.restart()
 	return set
 }
 
-func (s *daemonSet) setTemplate(sh shape) {
-	template := &corev1.PodTemplateSpec{Spec: corev1.PodSpec{Containers: []corev1.Container{{Image: sh.image + string(sh.flaw)}}}}
-	id := sh.image
-	if sh.flaw != sound {
-		id += "-" + string(sh.flaw)
-	}
-	if sh.pool != "" {
-		id, template.Spec.NodeSelector = id+"-in-"+sh.pool, map[string]string{"pool": sh.pool}
-	}
-	if sh.tolerates {
-		id, template.Spec.Tolerations = id+"-tolerant", []corev1.Toleration{{Key: dedicated.Key, Operator: corev1.TolerationOpExists}}
-	}
-	if sh.critical {
-		id, template.Spec.PriorityClassName = id+"-critical", "system-node-critical"
-	}
-	r := &release{Revision: plan.NewRevision(template).Named(plan.RevisionID(id)), flaw: sh.flaw, constraints: scheduling.For(&template.Spec)}
-	if s.releases[r.ID] == nil {
-		s.releases[r.ID] = r
-	}
-	s.shape, s.manifest = sh, s.releases[r.ID]
+func (w *world) set(name string) *daemonSet {
+	return find(w.sets, func(set *daemonSet) bool { return set.name == name })
 }
 
-func (s *daemonSet) uid() types.UID    { return types.UID(s.name) }
-func (s *daemonSet) holder() types.UID { return types.UID(names.Holder(s.name)) }
+func (w *world) stored(set *daemonSet) *appsv1.DaemonSet { return w.api.daemonSets.objects[set.name] }
 
-func (s *daemonSet) asController() view.Controller {
-	return view.Controller{Kind: "DaemonSet", Name: s.name, UID: s.uid()}
+var dedicated = corev1.Taint{Key: "dedicated", Effect: corev1.TaintEffectNoSchedule}
+
+func milliCPU(amount int64) corev1.ResourceList {
+	return corev1.ResourceList{corev1.ResourceCPU: *resource.NewMilliQuantity(amount, resource.DecimalSI)}
 }
 
-func (s *daemonSet) strategy() appsv1.DaemonSetUpdateStrategy {
-	if s.surge {
-		return appsv1.DaemonSetUpdateStrategy{RollingUpdate: &appsv1.RollingUpdateDaemonSet{MaxSurge: new(s.budget)}}
+// render makes the manifest from the release and the strategy.
+func (s *daemonSet) render() {
+	labels := map[string]string{"app": s.name}
+	ds := &appsv1.DaemonSet{ObjectMeta: metav1.ObjectMeta{Name: s.name, Namespace: namespace}, Spec: appsv1.DaemonSetSpec{
+		Selector: &metav1.LabelSelector{MatchLabels: labels}, MinReadySeconds: int32(s.minReady / time.Second),
+		Template: corev1.PodTemplateSpec{ObjectMeta: metav1.ObjectMeta{Labels: labels}, Spec: corev1.PodSpec{
+			Containers: []corev1.Container{{Image: s.image, Resources: corev1.ResourceRequirements{Requests: milliCPU(s.cpu)}}},
+		}},
+	}}
+	spec, suffix := &ds.Spec.Template.Spec, ""
+	if s.pool != "" {
+		spec.NodeSelector, suffix = map[string]string{"pool": s.pool}, suffix+"-in-"+s.pool
 	}
-	return appsv1.DaemonSetUpdateStrategy{RollingUpdate: &appsv1.RollingUpdateDaemonSet{MaxUnavailable: new(s.budget)}}
-}
-
-func (s *daemonSet) storedConstraints(gate config.Gate) scheduling.Constraints {
-	if s.passesGate {
-		return s.stored.constraints.Tolerating(gate.Toleration())
+	if s.tolerates {
+		spec.Tolerations, suffix = []corev1.Toleration{{Key: dedicated.Key, Operator: corev1.TolerationOpExists}}, suffix+"-tolerant"
 	}
-	return s.stored.constraints
+	if s.critical {
+		spec.PriorityClassName = "system-node-critical"
+	}
+	switch {
+	case s.onDelete:
+		ds.Spec.UpdateStrategy.Type = appsv1.OnDeleteDaemonSetStrategyType
+	case s.surge:
+		ds.Spec.UpdateStrategy.RollingUpdate = &appsv1.RollingUpdateDaemonSet{MaxSurge: new(s.budget)}
+	default:
+		ds.Spec.UpdateStrategy.RollingUpdate = &appsv1.RollingUpdateDaemonSet{MaxUnavailable: new(s.budget)}
+	}
+	s.manifest = ds
+	s.nameRevision(&ds.Spec.Template, suffix)
+	s.noteSettings()
 }
 
-func (s *daemonSet) hash() string {
-	return string(s.stored.ID) + "/" + strconv.FormatBool(s.passesGate)
+// nameRevision is only for traces, which show names in place of hashes.
+func (s *daemonSet) nameRevision(template *corev1.PodTemplateSpec, suffix string) {
+	s.revisionNames[string(plan.NewRevision(template).ID)] = template.Spec.Containers[0].Image + suffix
+}
+
+func (w *world) phase(set *daemonSet) (plan.Phase, string) {
+	if stored := w.stored(set); stored != nil {
+		c := daemon.Condition(stored, daemon.RolledOut)
+		return plan.Phase(c.Reason), c.Message
+	}
+	return "", ""
+}
+
+// fits is the simulation's own account of selectors and taints. It returns
+// whether a pod may start on the node, and whether one may stay.
+func fits(spec *corev1.PodSpec, n *node, passing ...string) (start, stay bool) {
+	if pool := spec.NodeSelector["pool"]; pool != "" && pool != n.Labels["pool"] {
+		return false, false
+	}
+	return !slices.ContainsFunc(n.Spec.Taints, func(taint corev1.Taint) bool {
+		return !slices.Contains(passing, taint.Key) && !slices.ContainsFunc(spec.Tolerations, func(t corev1.Toleration) bool {
+			return t.Key == taint.Key && (t.Effect == "" || t.Effect == taint.Effect)
+		})
+	}), true
+}
+
+// takes reports whether one of our pods of a template could start on the node now.
+func (w *world) takes(n *node, ds *appsv1.DaemonSet) bool {
+	start, _ := fits(&ds.Spec.Template.Spec, n, w.gate.Taint.Key)
+	return start
 }

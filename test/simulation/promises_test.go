@@ -1,263 +1,423 @@
 package simulation
 
-// The promises are checked against the truth at each of the controller's
-// writes, with no help from the planner's own accounts.
+// The promises are checked against the truth, at each of the controller's writes.
+// Of the controller's own accounts the checks see only what a user sees: its events
+// and its conditions. They read neither its state nor its annotations.
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
-	"k8s.io/apimachinery/pkg/types"
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
 	"k8s.io/apimachinery/pkg/util/sets"
 
-	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon/plan"
 )
 
+// reaction is how long the controller may go on acting on what was true before.
+// It covers a cache that lags, and the requests of one job.
+const reaction = 6 * maxDelay
+
 // evidence is what has truly happened to one DaemonSet.
 type evidence struct {
-	served    sets.Set[types.UID]       // nodes that have had a Ready pod of their own
-	available sets.Set[types.UID]       // pods that have been available
-	ran       sets.Set[plan.RevisionID] // revisions that have had a Ready pod
-	promoted  sets.Set[plan.RevisionID]
-	// harmed nodes lost a Ready pod by our hand, and have had no available one since.
-	harmed   sets.Set[string]
-	lastHarm job
+	// These are by image. failedOn has the nodes where the image's own flaw has shown.
+	wasReady, wasStored sets.Set[string]
+	failedOn            map[string]sets.Set[string]
+	storedAt            time.Time
+
+	// harmed nodes lost a Ready pod by our hand during this attempt, and have had no available one since.
+	harmed    sets.Set[string]
+	attemptAt time.Time
+	// lost are all the nodes that were ever harmed.
+	lost sets.Set[string]
+	// settings are the manifest's and the rollout's, the latest last.
+	settings []settings
+
+	// forgotten nodes were harmed before the controller last stopped.
+	forgotten sets.Set[string]
+	// goneAt is when a pod last left each node, and heldGoneAt when a held one did.
+	goneAt, heldGoneAt map[string]time.Time
+	// meddledAt is when somebody else last deleted or evicted a pod.
+	meddledAt time.Time
+
+	commands sets.Set[plan.Verb]
+	skipped  sets.Set[string]
+	phase    plan.Phase // that was last reported
+	// rollbacks counts those that nobody asked for.
+	attempts, rollbacks int
+	// undecidable is set after a long outage of too few pods to tell it from a failure.
+	undecidable bool
+}
+
+type settings struct {
+	strategy
+	release
+	rollout config.Rollout
+	from    time.Time
 }
 
 func newEvidence() evidence {
 	return evidence{
-		served: sets.New[types.UID](), available: sets.New[types.UID](), ran: sets.New[plan.RevisionID](), promoted: sets.New[plan.RevisionID](),
-		harmed: sets.New[string](),
+		wasReady: sets.New[string](), wasStored: sets.New[string](), failedOn: map[string]sets.Set[string]{},
+		harmed: sets.New[string](), lost: sets.New[string](), commands: sets.New[plan.Verb](),
+		forgotten: sets.New[string](), skipped: sets.New[string](), goneAt: map[string]time.Time{}, heldGoneAt: map[string]time.Time{},
 	}
-}
-
-// terms are the settings under which a job was planned.
-type terms struct {
-	surge, fallback bool
-	unstored        bool // a fresh promotion has yet to reach the DaemonSet
-	budget          int
-	minReady        time.Duration
-	target, proven  *release
-}
-
-func (w *world) termsOf(set *daemonSet, record plan.Record) terms {
-	budget, _ := intstr.GetScaledValueFromIntOrPercent(&set.budget, max(len(w.nodes), len(w.nodeLog.cached().objects)), true)
-	t := terms{surge: set.surge, fallback: set.rollout.SurgeFallback == config.FallbackReplace, budget: max(budget, 1), minReady: set.minReady}
-	t.unstored = record.Previous != nil && set.stored.ID != record.Proven.ID && w.now.Sub(record.Clock) < time.Minute
-	t.proven, t.target = set.releases[record.Proven.ID], set.releases[cmp.Or(record.Candidate(), record.Proven).ID]
-	return t
 }
 
 func (w *world) breaks(promise, format string, args ...any) {
 	if w.broken == "" {
-		w.note("BROKEN", format, args...)
+		w.note("BROKEN: "+format, args...)
 		w.broken = promise + ": " + fmt.Sprintf(format, args...)
 	}
 }
 
-func (w *world) sawReady(p *pod, n *node) {
-	if p.set.ran.Insert(p.release.ID); !p.Predates(n.Node) {
-		p.set.served.Insert(n.UID)
+func (s *daemonSet) noteSettings() {
+	s.settings = append(s.settings, settings{s.strategy, s.release, s.rollout, time.Now()})
+}
+
+// possibleSettings are those under which the controller may be acting.
+func (w *world) possibleSettings(set *daemonSet) []settings {
+	seen := time.Now().Add(-reaction)
+	if w.lasts(w.disturbedAt.Add(reaction)) {
+		return set.settings
+	}
+	first := len(set.settings) - 1
+	for first > 0 && set.settings[first].from.After(seen) {
+		first--
+	}
+	return set.settings[first:]
+}
+
+func (w *world) might(set *daemonSet, holds func(settings) bool) bool {
+	return slices.ContainsFunc(w.possibleSettings(set), holds)
+}
+
+// budget is the largest that the controller may be going by.
+func (w *world) budget(set *daemonSet) int {
+	most := 1
+	for _, s := range w.possibleSettings(set) {
+		n, _ := intstr.GetScaledValueFromIntOrPercent(&s.budget, len(w.nodes)+1, true)
+		most = max(most, n)
+	}
+	return most
+}
+
+func (s *daemonSet) noteFailure(image, node string) {
+	if s.failedOn[image] == nil {
+		s.failedOn[image] = sets.New[string]()
+	}
+	s.failedOn[image].Insert(node)
+}
+
+func (s *daemonSet) noteCommand(verb plan.Verb, node string) {
+	s.commands.Insert(verb)
+	if verb == plan.Skip {
+		s.skipped.Insert(node)
 	}
 }
 
-func (w *world) fits(r *release, n *node) bool {
-	return n != nil && r.constraints.Tolerating(w.gate.Toleration()).Check(&n.Node.Node).Start
+// available reports whether a pod has been Ready for as long as the controller might ask.
+func (w *world) available(p *pod) bool {
+	return p.serving() && w.might(p.set, func(s settings) bool { return time.Since(p.shownSince) >= s.minReady })
 }
 
-// review brings the evidence up to date. It runs before anything that could erase it.
-func (w *world) review() {
-	for _, p := range w.pods {
-		if p.Serving() && !w.now.Before(p.Changed.Add(p.set.minReady)) {
-			p.set.available.Insert(p.UID)
-			p.set.harmed.Delete(p.Node)
-		}
-		// To a new attempt, a pod that is Ready is like any other old pod.
-		if p.Serving() && !p.CreationTimestamp.After(w.controller.workers[p.set].record.Since) {
-			p.set.harmed.Delete(p.Node)
+// notePodState must be called before a pod stops being Ready.
+func (s *daemonSet) notePodState(p *pod) {
+	if p.serving() && slices.ContainsFunc(s.settings, func(old settings) bool { return time.Since(p.shownSince) >= old.minReady }) {
+		p.wasAvailable = true
+		s.harmed.Delete(p.node)
+	}
+}
+
+func (w *world) noteReport(p *pod, n *node) {
+	set, flaw := p.set, p.flaw()
+	if p.shown == running {
+		set.wasReady.Insert(image(p.Pod))
+		if _, served := n.servedAt[set]; !served && !p.CreationTimestamp.Before(&n.CreationTimestamp) {
+			n.servedAt[set] = time.Now()
 		}
 	}
+	ownCrash := p.shown == crashing && (flaw == crashes || flaw == late || flaw == picky && n.odd)
+	if ownCrash || p.shown == notFound || p.shown == running && flaw == noDriver {
+		set.noteFailure(image(p.Pod), n.Name)
+	}
+}
+
+// forgetWhatOnlyMemoryKnew excuses the nodes whose pod no longer shows that we took one.
+func (w *world) forgetWhatOnlyMemoryKnew() {
 	for _, set := range w.sets {
-		record := w.controller.workers[set].record
-		target := set.releases[cmp.Or(record.Candidate(), record.Proven).ID]
 		for name := range set.harmed {
-			// A node that died after we touched it keeps its slot until the next attempt.
-			n := w.node(name)
-			if n == nil || n.Dead && (n.Changed.Before(record.Since) || n.has(dedicated.Key)) || !n.Dead && (!w.fits(target, n) || !w.fits(set.releases[record.Proven.ID], n)) {
-				set.harmed.Delete(name)
+			set.forgotten.Insert(name)
+		}
+	}
+}
+
+func (w *world) stillHarmed(set *daemonSet) []string {
+	return slices.DeleteFunc(sets.List(set.harmed), func(name string) bool {
+		n := w.node(name)
+		// A node on which no new pod can run uses no budget.
+		unfit := n.has(dedicated.Key) || w.lasts(n.changedAt.Add(reaction))
+		annotated := slices.ContainsFunc(set.pods[name], func(p *pod) bool { return (p.waited || p.surged) && p.DeletionTimestamp == nil })
+		return unfit || set.skipped.Has(name) || set.forgotten.Has(name) && !annotated || slices.ContainsFunc(set.pods[name], w.available)
+	})
+}
+
+// checkDelete holds our deletion of a Ready pod to Budget and Harmless.
+func (w *world) checkDelete(p *pod) {
+	set, n := p.set, w.node(p.node)
+	// A pod without its driver is Ready, and does not work.
+	if p.flaw() == noDriver && set.name == "csi" && len(w.gate.CSIDrivers) > 0 {
+		return
+	}
+	if !p.serving() || n == nil || p.held() || p.CreationTimestamp.Before(&n.CreationTimestamp) || w.lasts(n.changedAt.Add(reaction)) {
+		return
+	}
+	covered := slices.ContainsFunc(set.pods[p.node], func(other *pod) bool {
+		justFailed := other.ran && !other.serving() && w.lasts(other.shownSince.Add(maxDelay+reaction))
+		return other != p && (other.wasAvailable || justFailed || w.available(other) || !other.held() && other.DeletionTimestamp == nil)
+	})
+	// Somebody may have deleted the surge pod since the plan was made.
+	if covered || w.lasts(set.meddledAt.Add(reaction)) || !w.takes(n, w.stored(set)) || w.lasts(set.storedAt.Add(reaction)) && !w.takes(n, set.manifest) {
+		return
+	}
+	set.notePodState(p)
+	if set.lost.Insert(p.node); w.lasts(set.attemptAt.Add(reaction)) && set.attempts > 1 && w.jittery {
+		return
+	}
+	set.harmed.Insert(p.node)
+	set.forgotten.Delete(p.node)
+	p.doomed = true
+	harmed := w.stillHarmed(set)
+	plain := w.might(set, func(s settings) bool { return !s.surge })
+	fallback := w.might(set, func(s settings) bool { return s.rollout.SurgeFallback == config.FallbackReplace })
+	switch {
+	case w.upToDate(p):
+		w.breaks("Harmless", "%s was up to date, and was deleted", p.label)
+	case !plain && !fallback:
+		w.breaks("Budget", "a surge of %s left %s without a Ready pod", set.name, p.node)
+	case !plain && len(harmed) > 1, len(harmed) > w.budget(set):
+		w.breaks("Budget", "%s is not available on %v, and the budget is %d", set.name, harmed, w.budget(set))
+	}
+}
+
+// upToDate reports whether a sound pod is of the only template that the user has wanted since it was created.
+func (w *world) upToDate(p *pod) bool {
+	set, stored := p.set, w.stored(p.set)
+	last := set.settings[len(set.settings)-1]
+	phase, _ := w.phase(set)
+	return p.flaw() == sound && !set.restarted && image(p.Pod) == last.image && p.born.After(last.from.Add(reaction)) && p.born.After(set.storedAt.Add(reaction)) &&
+		image(p.Pod) == stored.Spec.Template.Spec.Containers[0].Image && phase == plan.PhaseComplete && !set.commands.Has(plan.Abort) && w.storedOnce(set) && len(w.gate.CSIDrivers) == 0
+}
+
+// checkCreate holds a pod of ours to Proven, Skip and Budget. It is not yet among the node's pods.
+func (w *world) checkCreate(p *pod) {
+	set, n := p.set, w.node(p.node)
+	if n == nil || w.lasts(n.changedAt.Add(reaction)) && w.jittery {
+		return
+	}
+	stored := w.stored(set).Spec.Template.Spec.Containers[0].Image
+	// A replacement may be on its way when the old pod goes by itself.
+	empty := len(set.pods[p.node]) == 0 && (!p.held() || !w.lasts(set.goneAt[p.node].Add(reaction)))
+	switch start, _ := fits(&p.Spec, n); {
+	case !start:
+		w.breaks("Skip", "%s was made for a node that it does not fit", p.label)
+	case !p.held() && image(p.Pod) != stored && !w.lasts(set.storedAt.Add(reaction)) && !w.lasts(w.disturbedAt.Add(reaction)) && set.wasStored.Len() > 0 && !set.wasStored.Has(image(p.Pod)):
+		w.breaks("Proven", "the empty node %s got %s, and the DaemonSet has %s", p.node, image(p.Pod), stored)
+	// Under a full quota, a canary is created after the old pod has gone.
+	case empty && !set.wasStored.Has(image(p.Pod)) && (!p.held() || !set.quota.wasSet):
+		w.breaks("Proven", "the empty node %s got %s, which was never promoted", p.node, image(p.Pod))
+	case p.surged:
+		w.checkSurge(p)
+	}
+}
+
+func (w *world) checkSurge(p *pod) {
+	set := p.set
+	doubled := []string{p.node}
+	for _, n := range w.nodes {
+		pods := slices.DeleteFunc(slices.Clone(set.pods[n.Name]), func(p *pod) bool { return p.DeletionTimestamp != nil || p.terminal() || p.waits() })
+		if n.Name != p.node && len(pods) > 1 && slices.ContainsFunc(pods, (*pod).held) && !n.dead && !set.skipped.Has(n.Name) && !w.lasts(n.changedAt.Add(reaction)) {
+			doubled = append(doubled, n.Name)
+		}
+	}
+	// An experiment takes the place of a surge pod that was within the budget of its time.
+	replaces := w.lasts(set.heldGoneAt[p.node].Add(time.Minute)) && set.wasStored.Has(image(p.Pod))
+	switch {
+	case replaces:
+	case !w.might(set, func(s settings) bool { return s.surge }):
+		w.breaks("Alone", "%s surges, which its manifest does not allow", p.label)
+	case len(doubled) > w.budget(set):
+		w.breaks("Budget", "%s has two pods on %v, and maxSurge is %d", set.name, doubled, w.budget(set))
+	}
+}
+
+// checkAlone is for a pod that is about to be bound.
+func (w *world) checkAlone(p *pod) {
+	for _, other := range p.set.pods[p.node] {
+		if other == p || !other.started() || p.surged || other.surged || !p.ours && !other.ours {
+			continue
+		}
+		// On a gated node the built-in controller may make one that no cache could have shown.
+		if fill := p.ours && !p.waited || other.ours && !other.waited; fill && p.ours != other.ours && p.born.Sub(other.born).Abs() < builtinDelay+reaction {
+			continue
+		}
+		// And when a gate has just opened, its own cache may not show our pod yet.
+		if n := w.node(p.node); !p.ours && p.born.Before(n.openedAt.Add(builtinDelay+reaction)) {
+			continue
+		}
+		w.breaks("Alone", "%s starts beside %s", p.label, other.label)
+	}
+}
+
+// checkStoredTemplate holds a promotion to its reasons.
+func (w *world) checkStoredTemplate(set *daemonSet, before *appsv1.DaemonSet) {
+	promoted := w.stored(set).Spec.Template.Spec.Containers[0].Image
+	known := set.wasStored.Has(promoted) || set.wasReady.Has(promoted)
+	set.wasStored.Insert(promoted)
+	set.storedAt = time.Now()
+	if before == nil || known || set.commands.Has(plan.Promote) || w.lasts(w.disturbedAt.Add(reaction)) ||
+		w.might(set, func(s settings) bool { return s.onDelete || s.rollout.CanaryNodes == intstr.FromInt32(0) }) {
+		return
+	}
+	for _, n := range w.nodes {
+		for _, p := range set.pods[n.Name] {
+			if p.serving() && !p.held() && time.Since(p.shownSince) > reaction && !p.CreationTimestamp.Before(&n.CreationTimestamp) {
+				w.breaks("Proven", "%s was promoted, and no pod of it has been Ready", promoted)
 			}
 		}
 	}
 }
 
-func (w *world) checkDelete(j *job, p *pod) {
-	w.review()
-	set, n := j.set, w.node(j.Node)
-	covered := slices.ContainsFunc(w.podsOn(set, j.Node), func(other *pod) bool { return other != p && set.available.Has(other.UID) })
-	// Somebody may have deleted the successor since the plan was made.
-	if successor := j.Steps[len(j.Steps)-1].Pod; j.handsOver() && successor != nil {
-		covered = covered || successor.Ready && !j.began.Before(successor.Changed.Add(j.terms.minReady))
+// checkEvent holds a rollback to Fair.
+func (w *world) checkEvent(set *daemonSet, e told) {
+	if e.reason == string(plan.Started) || e.reason == string(plan.RolledBack) || e.reason == string(plan.Promoted) && strings.Contains(e.message, "by rollout") {
+		set.attemptAt = time.Now()
+		set.attempts++
+		set.harmed.Clear()
 	}
-	if !p.Serving() || covered || n == nil || p.Predates(n.Node) || !w.fits(j.terms.target, n) || w.changedSince(n, j.began.Add(-maxLag)) {
+	if e.reason != string(plan.RolledBack) || strings.Contains(e.message, "aborted") && set.commands.Has(plan.Abort) {
 		return
 	}
-	// One of two pods may go, for the other to stay.
-	if p.Held(set.name) || j.Purpose == plan.Upkeep && slices.ContainsFunc(w.podsOn(set, j.Node), func(other *pod) bool { return other != p && !other.Waits }) && !j.handsOver() {
-		return
+	set.rollbacks++
+	// The event names the revision, and its name starts with its image.
+	rejectedImage, _, _ := strings.Cut(w.readable(strings.Fields(e.message)[3]), "-")
+	if set.flaws[rejectedImage] == sound && set.restarted && set.failedOn[rejectedImage] == nil {
+		rejectedImage = ""
 	}
-	set.harmed.Insert(j.Node)
-	// A job that was planned later, under a larger budget, may have overtaken this one.
-	if j.began.Before(set.lastHarm.began) {
-		j.terms.budget = max(j.terms.budget, set.lastHarm.terms.budget)
+	failures := set.failedOn[rejectedImage].Len()
+	if rejectedImage == "" {
+		for _, nodes := range set.failedOn {
+			failures = max(failures, nodes.Len())
+		}
 	}
-	set.lastHarm = *j
-	switch {
-	case p.release == j.terms.target:
-		w.breaks("Harmless", "%s was up to date, and was deleted", p.UID)
-	case j.terms.surge && !j.terms.fallback:
-		w.breaks("Budget", "a surge of %s left %s without a Ready pod", set.name, j.Node)
-	case j.terms.surge && set.harmed.Len() > 1, set.harmed.Len() > j.terms.budget:
-		w.breaks("Budget", "%s is not available on %v, and the budget is %d", set.name, sets.List(set.harmed), j.terms.budget)
+	survives := 0
+	if rejectedImage == w.stored(set).Spec.Template.Spec.Containers[0].Image && w.storedOnce(set) {
+		survives = len(w.nodes)
+		for _, s := range set.settings {
+			n, _ := intstr.GetScaledValueFromIntOrPercent(&s.rollout.MaxFailed, count(w.nodes, func(n *node) bool { return w.takes(n, w.stored(set)) })/2, false)
+			survives = min(survives, n)
+		}
+	}
+	if failures <= survives && !set.undecidable {
+		w.breaks("Fair", "%s was rolled back, and has failed by its own fault on %d nodes: %s", set.name, failures, w.readable(e.message))
 	}
 }
 
-func (j *job) handsOver() bool { return j.Steps[len(j.Steps)-1].Op == plan.HandOver }
-
-// changedSince reports whether the controller may have seen the node otherwise.
-func (w *world) changedSince(n *node, t time.Time) bool {
-	for _, s := range slices.Backward(w.nodeLog.states) {
-		if !slices.Contains(s.objects, n.Node) {
-			return true
-		}
-		if s.at.Before(t) {
-			break
+// storedOnce reports whether the stored image stands for one revision, which is then no candidate.
+func (w *world) storedOnce(set *daemonSet) bool {
+	stored := w.stored(set).Spec.Template.Spec.Containers[0].Image
+	variants := 0
+	for _, name := range set.revisionNames {
+		if name == stored || strings.HasPrefix(name, stored+"-") {
+			variants++
 		}
 	}
-	return false
+	return variants == 1 && !set.restarted
 }
 
-func (w *world) checkCreate(j *job, p *pod) {
-	w.review()
-	if !p.Held(j.set.name) && p.release != j.terms.proven {
-		w.breaks("Proven", "the empty node %s got %s", j.Node, p.release.ID)
-	}
-	if !p.Held(j.set.name) && j.terms.unstored {
-		w.breaks("Proven", "the empty node %s got %s before the DaemonSet had it", j.Node, p.release.ID)
-	}
-	if n := w.node(j.Node); n != nil && !w.fits(p.release, n) && !w.changedSince(n, j.began.Add(-maxLag)) {
-		w.breaks("Skip", "%s was made for a node that it does not fit", p.UID)
-	}
-	if p.Waits {
-		return
-	}
-	if !j.terms.surge || !p.Held(j.set.name) {
-		w.checkAlone(j, p)
-		return
-	}
-	var doubled []string
+// lacking counts the live nodes that are meant for the stored template, and those of them that have long had no pod of it that is Ready.
+func (w *world) lacking(set *daemonSet) (lacking, live int) {
+	stored := w.stored(set)
+	wanted := stored.Spec.Template.Spec.Containers[0].Image
 	for _, n := range w.nodes {
-		pods := slices.DeleteFunc(w.podsOn(j.set, n.Name), func(p *pod) bool { return p.Terminating() || p.Terminal() || p.Waits })
-		if len(pods) > 1 && slices.ContainsFunc(pods, func(p *pod) bool { return p.Held(j.set.name) }) && !n.Dead && !w.changedSince(n, j.began.Add(-maxLag)) {
-			doubled = append(doubled, n.Name)
+		recent := w.lasts(n.changedAt.Add(reaction))
+		if !recent && (n.dead || !w.takes(n, stored) && len(set.pods[n.Name]) == 0) {
+			continue
+		}
+		live++
+		served := func(p *pod) bool {
+			return image(p.Pod) == wanted && (p.shown == running || p.ran && w.lasts(p.shownSince.Add(reaction)))
+		}
+		if !recent && w.takes(n, stored) && !slices.ContainsFunc(set.pods[n.Name], served) {
+			lacking++
 		}
 	}
-	if len(doubled) > j.terms.budget {
-		w.breaks("Budget", "%s has two pods on %v, and maxSurge is %d", j.set.name, doubled, j.terms.budget)
-	}
+	return lacking, live
 }
 
-func (w *world) checkAlone(j *job, p *pod) {
-	for _, other := range w.podsOn(j.set, j.Node) {
-		// The built-in controller may make one that no cache could have shown.
-		if other != p && !other.Terminal() && !other.Waits && (other.ours || other.born.Before(j.began.Add(-maxLag))) {
-			w.breaks("Alone", "%s starts beside %s", p.UID, other.UID)
-		}
-	}
-}
-
-// checkRecord holds a promotion to its reasons.
-func (w *world) checkRecord(set *daemonSet, before, after plan.Record) {
-	w.review()
-	candidate := set.releases[after.Proven.ID]
-	if set.promoted.Has(candidate.ID) {
+// checkStatus holds a report of completion to Caught.
+func (w *world) checkStatus(set *daemonSet) {
+	phase, message := w.phase(set)
+	if phase == set.phase {
 		return
 	}
-	set.promoted.Insert(candidate.ID)
-	running := slices.ContainsFunc(w.pods, func(p *pod) bool {
-		n := w.node(p.Node)
-		return p.set == set && n != nil && !w.changedSince(n, w.now.Add(-maxLag)) && !p.Held(set.name) && !p.Terminating() && !p.Terminal() &&
-			!p.Started.IsZero() && p.Started.Before(w.now.Add(-maxLag-time.Second))
-	})
-	sameImage := slices.Equal(candidate.Images(), before.Proven.Images())
-	if running && !sameImage && !set.ran.Has(candidate.ID) && !set.ranImage(candidate) && set.rollout.CanaryNodes != intstr.FromInt32(0) && set.request.Verb != plan.Promote {
-		w.breaks("Proven", "%s was promoted, and no pod of it has been Ready", candidate.ID)
+	w.note("status: %s: %s: %s", set.name, phase, message)
+	set.phase = phase
+	if phase != plan.PhaseComplete || strings.Contains(message, "OnDelete") || w.lasts(set.meddledAt.Add(reaction)) || w.lasts(w.disturbedAt.Add(reaction)) {
+		return
 	}
-}
-
-// ranImage reports whether a pod that differs at most by tolerations has been Ready.
-func (s *daemonSet) ranImage(r *release) bool {
-	return slices.ContainsFunc(s.ran.UnsortedList(), func(id plan.RevisionID) bool { return slices.Equal(s.releases[id].Images(), r.Images()) })
+	if lacking, live := w.lacking(set); 2*lacking > live {
+		w.breaks("Caught", "%s is reported complete, and %d of %d live nodes lack its pod", set.name, lacking, live)
+	}
 }
 
 // awaited lists the DaemonSets that the gate must wait for on a node.
 func (w *world) awaited(n *node) []*daemonSet {
 	return slices.DeleteFunc(slices.Clone(w.sets), func(set *daemonSet) bool {
-		pool := set.stored.Template.Spec.NodeSelector["pool"]
-		return !set.required || w.gate.IfIneligible == config.IneligibleSkip && pool != "" && pool != n.Labels["pool"]
+		if w.stored(set) == nil || w.gate.IfIneligible != config.IneligibleSkip {
+			return false
+		}
+		_, selected := fits(&w.stored(set).Spec.Template.Spec, n)
+		return !selected || w.lasts(set.storedAt.Add(reaction))
 	})
 }
 
-func (w *world) checkGate(n *node) {
-	unserved := slices.DeleteFunc(w.awaited(n), func(set *daemonSet) bool { return set.served.Has(n.UID) })
-	since := n.gatedAt
-	if len(unserved) > 0 {
-		since = view.Latest(since, slices.MinFunc(w.awaited(n), func(a, b *daemonSet) int { return a.requiredSince.Compare(b.requiredSince) }).requiredSince)
-	}
-	timedOut := w.gate.OnTimeout == config.TimeoutRemove && w.now.Sub(since) >= min(w.gate.SchedulingTimeout.Duration, w.gate.ReadinessTimeout.Duration)
+// checkOpening holds the removal of a taint to Gate.
+func (w *world) checkOpening(n *node, left []corev1.Taint) {
+	unserved := slices.DeleteFunc(w.awaited(n), func(set *daemonSet) bool { return !n.servedAt[set].IsZero() })
+	timedOut := w.gate.OnTimeout == config.TimeoutRemove && time.Since(n.gatedAt) >= min(w.gate.SchedulingTimeout.Duration, w.gate.ReadinessTimeout.Duration)
 	switch {
+	case !slices.Equal(left, n.without(w.gate.Taint.Key)):
+		w.breaks("Gate", "the taints of %s went from %v to %v", n.Name, n.Spec.Taints, left)
 	case w.gate.DryRun:
 		w.breaks("Gate", "%s was opened in a dry run", n.Name)
 	case len(unserved) > 0 && !timedOut:
 		w.breaks("Gate", "%s was opened, and %s has never been Ready there", n.Name, unserved[0].name)
-	case len(w.gate.CSIDrivers) > 0 && !n.registered && !timedOut:
+	case len(w.gate.CSIDrivers) > 0 && !n.everRegistered && !timedOut:
 		w.breaks("Gate", "%s was opened before its driver had registered", n.Name)
 	}
 }
 
-// checkPrompt is for a node that the gate has just kept closed.
-func (w *world) checkPrompt(n *node) {
-	unserved := func(set *daemonSet) bool {
-		return !slices.ContainsFunc(w.podsOn(set, n.Name), func(p *pod) bool { return p.Serving() && !p.Predates(n.Node) })
+// checkPrompt finds a node that is gated though its conditions have held for a while.
+func (w *world) checkPrompt() {
+	// A failed patch of a node backs off for up to ten seconds.
+	const patience = reaction + 10*time.Second
+	if w.controller == nil || w.gate.DryRun || w.lasts(w.disturbedAt.Add(patience)) {
+		return
 	}
-	if w.podLog.behind() == 0 && !w.gate.DryRun && !slices.ContainsFunc(w.awaited(n), unserved) && (n.registered || len(w.gate.CSIDrivers) == 0) {
-		w.breaks("Prompt", "%s stays gated, though its conditions hold", n.Name)
-	}
-}
-
-// lagging names a node that could have the manifest's pod and does not, or that is still gated.
-func (w *world) lagging() string {
 	for _, n := range w.nodes {
-		open := !n.Dead
-		for _, set := range w.sets {
-			if n.Dead || !w.fits(set.manifest, n) {
-				open = false
-				continue
-			}
-			pods := w.podsOn(set, n.Name)
-			if n.full && set.surge && set.rollout.SurgeFallback == config.FallbackSkip && len(pods) > 0 {
-				open = false
-			} else if len(pods) != 1 || !pods[0].Serving() || pods[0].Held(set.name) || !slices.Equal(pods[0].release.Images(), set.manifest.Images()) {
-				return fmt.Sprintf("%s on %s (%s)", set.name, n.Name, w.controller.workers[set].report.Message)
-			}
+		unserved := func(set *daemonSet) bool {
+			return !slices.ContainsFunc(set.pods[n.Name], func(p *pod) bool {
+				return p.serving() && time.Since(p.shownSince) > reaction && !p.CreationTimestamp.Before(&n.CreationTimestamp) && len(p.OwnerReferences) > 0
+			})
 		}
-		if open && n.has(w.gate.Taint.Key) {
-			return "the gate of " + n.Name
+		if n.has(w.gate.Taint.Key) && !w.lasts(n.changedAt.Add(reaction)) && !slices.ContainsFunc(w.sets, unserved) && (n.registered || len(w.gate.CSIDrivers) == 0) {
+			w.breaks("Prompt", "%s stays gated, though its conditions hold", n.Name)
 		}
 	}
-	return ""
 }

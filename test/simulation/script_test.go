@@ -3,9 +3,11 @@ package simulation
 import (
 	"flag"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -14,15 +16,18 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
 
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon/plan"
 )
 
 var update = flag.Bool("update", false, "rewrite the scripts' expected output")
 
-// TestScripts runs each file under testdata. A line that starts with "> " is a
-// command, the indented lines below it are the controller's decisions, and the
-// rest is comment. "wait" shows what happens as time passes, and "skip" does not.
+// TestScripts runs each file under testdata. A line that starts with "> " is a command,
+// the indented lines below it are what comes of it, and the rest is comment. "wait"
+// shows the controller's events as time passes, and "skip" does not. "status" shows
+// its conditions, and then the truth. The promises are checked throughout.
 func TestScripts(t *testing.T) {
 	paths, err := filepath.Glob("testdata/*.txt")
 	if err != nil || len(paths) == 0 {
@@ -34,138 +39,277 @@ func TestScripts(t *testing.T) {
 			if err != nil {
 				t.Fatal(err)
 			}
-			got := runScript(t, string(want))
+			s := &script{}
+			if w := inBubble(t, 0, func(w *world) { s.world = w; s.play(string(want)) }); w.broken != "" {
+				t.Fatalf("%s\n%s", w.broken, w.traceText())
+			}
 			if *update {
-				if err := os.WriteFile(path, []byte(got), 0o600); err != nil {
+				if err := os.WriteFile(path, []byte(s.out.String()), 0o600); err != nil {
 					t.Fatal(err)
 				}
-			} else if diff := cmp.Diff(string(want), got); diff != "" {
-				t.Errorf("the decisions have changed (-want +got); if that is right, run with -update:\n%s", diff)
+			} else if diff := cmp.Diff(string(want), s.out.String()); diff != "" {
+				t.Errorf("the results have changed (-want +got); if that is right, run with -update:\n%s", diff)
 			}
 		})
 	}
 }
 
-func runScript(t *testing.T, source string) string {
-	s := &script{T: t, world: newWorld(true)}
-	for text := range strings.Lines(source) {
-		if strings.HasPrefix(text, "  ") {
-			continue
-		}
-		s.out.WriteString(text)
-		if command, is := strings.CutPrefix(text, "> "); is {
-			s.trace = nil
-			s.run(strings.Fields(command))
-		}
-		if s.broken != "" {
-			t.Fatalf("%s, at %s", s.broken, text)
-		}
-	}
-	return s.out.String()
-}
-
 type script struct {
-	*testing.T
 	*world
 	out strings.Builder
+}
+
+func (s *script) play(source string) {
+	for text := range strings.Lines(source) {
+		if !strings.HasPrefix(text, "  ") {
+			s.out.WriteString(text)
+		}
+		if command, is := strings.CutPrefix(text, "> "); is && s.broken == "" {
+			words := strings.Fields(command)
+			s.run(words[0], words[1:])
+		}
+	}
+}
+
+func (s *script) printf(format string, args ...any) {
+	s.out.WriteString("  " + s.readable(fmt.Sprintf(format, args...)) + "\n")
 }
 
 func (s *script) duration(text string) time.Duration {
 	d, err := time.ParseDuration(text)
 	if err != nil {
-		s.Fatal(err)
+		s.breaks("script", "%v", err)
 	}
 	return d
 }
 
-func (s *script) run(words []string) {
-	switch verb, args := words[0], words[1:]; verb {
+func (s *script) number(text string) int64 {
+	n, err := strconv.ParseInt(text, 10, 64)
+	if err != nil {
+		s.breaks("script", "%v", err)
+	}
+	return n
+}
+
+// nodeNames reads "a,b", or a count, which stands for n01, n02 and so on.
+func nodeNames(text string) []string {
+	total, err := strconv.Atoi(text)
+	if err != nil {
+		return strings.Split(text, ",")
+	}
+	all := make([]string, total)
+	for i := range all {
+		all[i] = fmt.Sprintf("n%02d", i+1)
+	}
+	return all
+}
+
+func (s *script) run(verb string, args []string) {
+	switch verb {
 	case "bare":
 		s.builtin = false
+	case "drivers":
+		s.gate.CSIDrivers = []string{driver}
+	case "timeout-opens":
+		s.gate.OnTimeout, s.gate.ReadinessTimeout.Duration = config.TimeoutRemove, s.duration(args[0])
 	case "join":
-		s.joinNodes(strings.Split(args[0], ","), args[1:])
-	case "kill", "revive":
-		s.setDead(s.node(args[0]), verb == "kill")
+		s.joinNodes(nodeNames(args[0]), args[1:])
+	case "node":
+		for _, name := range nodeNames(args[0]) {
+			s.changeNode(s.node(name), args[1:])
+		}
 	case "apply":
 		s.applyManifest(args[0], args[1], args[2:])
-	case "skip":
-		s.pass(s.duration(args[0]), never)
-	case "wait":
-		s.pass(s.duration(args[0]), never)
-		s.printTrace()
+	case "fault":
+		s.startFault(args[0], s.duration(args[1]))
+	case "crash", "blip", "evict":
+		s.harmPod(verb, s.sets[0].pods[args[0]][0])
+	case "unpublish":
+		s.sets[0].flaws[args[0]] = missing
+	case "quota":
+		s.sets[0].quota.hard, s.sets[0].quota.wasSet = s.number(args[0]), true
+	case "rollout":
+		s.steer(args[0], strings.Join(args[1:], ""))
+	case "kill-controller":
+		s.stopController()
+		s.startController()
+	case "skip", "wait":
+		from := len(s.trace)
+		if s.pass(s.duration(args[0])); verb == "wait" {
+			s.printEvents(s.trace[from:])
+		}
+		s.checkPrompt()
 	case "status":
 		s.printStatus()
 	default:
-		s.Fatalf("unknown command %q", verb)
+		s.breaks("script", "unknown command %q", verb)
 	}
 }
 
 func (s *script) joinNodes(names, options []string) {
 	var taints []corev1.Taint
-	for _, option := range options {
-		if taint, known := map[string]corev1.Taint{"gated": s.gate.Taint, "dedicated": dedicated}[option]; known {
-			taints = append(taints, taint)
-		}
+	if slices.Contains(options, "gated") {
+		taints = append(taints, s.gate.Taint)
 	}
 	for _, name := range names {
-		s.join(name, "a", taints...).full = slices.Contains(options, "full")
+		n := s.join(name, healthyMachine(), taints...)
+		s.setDead(n, false)
+		s.changeNode(n, options)
 	}
 }
 
-func (s *script) applyManifest(name, image string, options []string) {
-	set := find(s.sets, func(set *daemonSet) bool { return set.name == name })
-	sh, settings := shape{image: image}, []func(){}
+func (s *script) changeNode(n *node, options []string) {
 	for _, option := range options {
 		switch key, value, _ := strings.Cut(option, "="); key {
-		case string(crashes), string(refused), string(rejected):
-			sh.flaw = flaw(key)
-		case "tolerant":
-			sh.tolerates = true
-		case "critical":
-			sh.critical = true
-		case "pool":
-			sh.pool = value
-		case "maxSurge", "maxUnavailable":
-			settings = append(settings, func() { set.surge, set.budget = key == "maxSurge", intstr.Parse(value) })
-		case "minReady":
-			settings = append(settings, func() { set.minReady = s.duration(value) })
-		case "canaryNodes":
-			settings = append(settings, func() { set.rollout.CanaryNodes = intstr.Parse(value) })
-		case "surgeFallback":
-			settings = append(settings, func() { set.rollout.SurgeFallback = config.SurgeFallback(value) })
+		case "gated":
+		case "dedicated":
+			s.setTaint(n, dedicated, true)
+		case "dead", "alive":
+			s.setDead(n, key == "dead")
+		case "bad", "sick":
+			n.bad, n.sick = true, key == "sick"
+		case "repaired":
+			n.machine = healthyMachine()
+		case "no-network":
+			n.noNetwork = true
+			s.setTaints(n, n.without())
+		case "leaves":
+			s.leave(n)
+		case "preempts":
+			n.preempts = s.duration(value)
+		case "warm-up":
+			n.warmUp = s.duration(value)
+		case "stuck":
+			n.stuck = true
+		case "odd":
+			n.odd = true
+		case "room":
+			n.room = s.number(value)
+		case "start":
+			n.start = s.duration(value)
+		case "stop":
+			n.stop = s.duration(value)
+		case "clock":
+			n.skew = s.duration(value)
 		default:
-			s.Fatalf("unknown option %q", option)
+			s.breaks("script", "unknown option %q", option)
 		}
 	}
+	s.nodeChanged(n)
+}
+
+// applyManifest keeps the strategy and the settings that it is not given.
+func (s *script) applyManifest(name, image string, options []string) {
+	set := s.set(name)
 	if set == nil {
-		set = s.addSet(name, sh)
+		set = s.addSet(name)
 	}
-	set.setTemplate(sh)
-	for _, apply := range settings {
-		apply()
+	set.release = release{image: image, cpu: 500}
+	r := &set.rollout
+	for _, option := range options {
+		switch key, value, _ := strings.Cut(option, "="); key {
+		case string(crashes), string(late), string(picky), string(missing), string(noDriver), string(refused), string(rejected):
+			set.flaws[image] = flaw(key)
+		case "tolerant":
+			set.tolerates = true
+		case "critical":
+			set.critical = true
+		case "pool":
+			set.pool = value
+		case "cpu":
+			set.cpu = s.number(value)
+		case "OnDelete":
+			set.onDelete = true
+		case "maxSurge", "maxUnavailable":
+			set.surge, set.budget, set.onDelete = key == "maxSurge", intstr.Parse(value), false
+		case "minReady":
+			set.minReady = s.duration(value)
+		case "canaryNodes":
+			r.CanaryNodes = intstr.Parse(value)
+		case "canarySoak":
+			r.CanarySoak.Duration = s.duration(value)
+		case "maxFailed":
+			r.MaxFailed = intstr.Parse(value)
+		case "watch":
+			r.Watch.Duration = s.duration(value)
+		case "onFailure":
+			r.OnFailure = config.OnFailure(value)
+		case "surgeFallback":
+			r.SurgeFallback = config.SurgeFallback(value)
+		case "paused":
+			r.Paused = value == "true"
+		default:
+			s.breaks("script", "unknown option %q", option)
+		}
+	}
+	set.render()
+	if s.controller == nil {
+		s.startController()
+	}
+	s.edit()
+}
+
+func (s *script) startFault(kind string, d time.Duration) {
+	until := map[string]*time.Time{"outage": &s.faults.outage, "admission": &s.faults.admission, "registry": &s.faults.registry}[kind]
+	*until = time.Now().Add(d)
+	s.tendAll()
+}
+
+func (s *script) harmPod(verb string, p *pod) {
+	switch verb {
+	case "crash":
+		p.crashedUntil = time.Now().Add(time.Second)
+	case "blip":
+		p.unreadyUntil = time.Now().Add(5 * time.Second)
+	default:
+		p.set.meddledAt = time.Now()
+		s.report(p, s.node(p.node), failed)
+	}
+	s.tendSoon(p)
+}
+
+func (s *script) steer(verb, node string) {
+	switch set := s.sets[0]; verb {
+	case "restart":
+		s.restartPods(set)
+	case "pause":
+		s.annotate(set, names.Paused, "true")
+	default:
+		s.command(set, plan.Verb(verb), node)
 	}
 }
 
-func (s *script) printTrace() {
-	for _, l := range s.trace {
-		if l.actor != "kubelet" {
-			fmt.Fprintf(&s.out, "  %s\n", l)
+func (s *script) printEvents(trace []line) {
+	for _, l := range trace {
+		if l.told && !strings.Contains(l.text(), ": "+string(daemon.NodesSkipped)+": ") {
+			s.printf("%8s  %s", l.at.Truncate(time.Second), l.text())
 		}
 	}
 }
 
 func (s *script) printStatus() {
 	for _, set := range s.sets {
-		report := s.controller.workers[set].report
-		fmt.Fprintf(&s.out, "  %s: %s: %s\n", set.name, report.Phase, report.Message)
-		if len(report.Skipped) > 0 {
-			fmt.Fprintf(&s.out, "  %s: skipped %s\n", set.name, plan.Summarize(report.Skipped))
+		phase, message := s.phase(set)
+		s.printf("%s: %s: %s", set.name, phase, message)
+		if skipped := daemon.Condition(s.stored(set), daemon.NodesSkipped); skipped.Status == corev1.ConditionTrue {
+			s.printf("%s: skipped %s", set.name, skipped.Message)
 		}
+		census := map[string]int{}
+		for _, n := range s.nodes {
+			for _, p := range set.pods[n.Name] {
+				census[image(p.Pod)+map[bool]string{true: "", false: " not Ready"}[p.serving()]]++
+			}
+		}
+		var parts []string
+		for _, kind := range slices.Sorted(maps.Keys(census)) {
+			parts = append(parts, fmt.Sprint(census[kind], " ", kind))
+		}
+		s.printf("%s: pods: %s; nodes that have lost a Ready pod since the last status: %d", set.name, strings.Join(parts, ", "), set.lost.Len())
+		set.lost.Clear()
 	}
 	for _, n := range s.nodes {
 		if n.has(s.gate.Taint.Key) {
-			d := s.judge(n.Node)
-			fmt.Fprintf(&s.out, "  %s: %s, %s: %s\n", n.Name, d.Phase, d.Reason, d.Message)
+			s.printf("%s is gated", n.Name)
 		}
 	}
 }

@@ -21,6 +21,13 @@ groups:
         annotations:
           summary: "The rollout of {{ $labels.daemonset }} needs a person."
           description: Run `ds-readiness-controller status`, which names what holds it up.
+      - alert: DSReadinessNodesKeptPrevious
+        expr: max by (daemonset, reason) (dsreadiness_rollout_kept_nodes) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} nodes keep an earlier revision of {{ $labels.daemonset }}: {{ $labels.reason }}."
+          description: Run `ds-readiness-controller status`, which names them. Fix the nodes, then run `rollout retry` with the DaemonSet's name.
       - alert: DSReadinessInputRefused
         expr: min(dsreadiness_input_accepted) == 0
         for: 5m

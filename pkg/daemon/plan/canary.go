@@ -3,91 +3,108 @@ package plan
 import (
 	"fmt"
 	"slices"
-	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
 )
 
+// mostLostCanaries is how many nodes may lose their pod to canaries that give no answer.
+const mostLostCanaries = 3
+
 // canary is where a candidate's trial stands.
 type canary struct {
-	nodes   []*spot // that have, or are getting, the candidate
-	choices []*spot // that could, best first
+	nodes   []*nodeState // that have the candidate, are getting it, or are under its experiment
+	choices []*nodeState // that could get it, best first
+	lost    []*nodeState // that lost their pod to it, and gave no answer
 	wanted  int
 	passed  int
 }
 
 func (p *planner) canary(f *fleet) canary {
 	var c canary
-	for _, s := range f.spots {
-		if s.tried {
-			c.nodes = append(c.nodes, s)
+	for _, n := range f.nodes {
+		switch {
+		case p.isCanary(n):
+			c.nodes = append(c.nodes, n)
+		case p.thisAttempt(n.origin) && n.progress != notMeant && !p.lostItsUpdate(n):
+			c.lost = append(c.lost, n)
 		}
 	}
 	c.passed = count(c.nodes, p.soaked)
-	c.choices = slices.DeleteFunc(p.queue(f), func(s *spot) bool { return !p.provenOpen.Check(&s.Node.Node).Start })
-
-	// A node that fails by itself would fail a good release, so it is a canary
-	// only where there is no other.
-	telling := func(s *spot) bool { return s.pod.Ready || s.counted }
-	if slices.ContainsFunc(c.choices, telling) || c.passed > 0 {
-		c.choices = slices.DeleteFunc(c.choices, func(s *spot) bool { return !telling(s) })
+	c.choices = filter(p.queue(f), func(n *nodeState) bool {
+		return p.provenOpen.Check(&n.Node.Node).Start && !p.knownBad(n) && (len(c.lost) < mostLostCanaries || p.thisAttempt(n.origin))
+	})
+	// A node whose pod is failing can pass a candidate, but can never reject one. It is a canary only where there is no other.
+	if slices.ContainsFunc(c.choices, p.usableAsCanary) || c.passed > 0 {
+		c.choices = filter(c.choices, p.usableAsCanary)
 	}
-	// Nodes in the midst of something else, such as a rollback, will be choices soon.
-	possible := len(c.nodes) + count(c.choices, func(s *spot) bool { return s.standing != skipped }) +
-		count(f.by[replacing], func(s *spot) bool { return !s.tried && !s.Node.Dead })
+	// Nodes whose held pod is being removed, as after a rollback, will be choices soon.
+	possible := len(c.nodes) + count(c.choices, func(n *nodeState) bool { return n.progress == outdated }) +
+		count(f.by[restoring], func(n *nodeState) bool { return !p.isCanary(n) })
+	if len(c.lost) >= mostLostCanaries {
+		possible = f.desired
+	}
 	c.wanted = max(1, min(scale(&p.Rollout.CanaryNodes, f.desired, true), possible))
 	return c
 }
 
-// soaked reports whether the node's pod has taken over, and has been Ready with no restart for canarySoak.
-func (p *planner) soaked(s *spot) bool {
-	if s.standing != updated {
+func (p *planner) isCanary(n *nodeState) bool {
+	switch n.progress {
+	case updated:
+		return true
+	case updating, joining:
+		return n.Busy.Rolls() || p.runs(n.newest(), p.target) || p.thisAttempt(n.origin)
+	case restoring:
+		origin, _ := p.experimentOn(n)
+		return origin != nil || n.Busy == Restore || p.thisAttempt(n.origin)
+	default:
 		return false
 	}
-	soak := p.Rollout.CanarySoak.Duration
-	return soak == 0 || p.reached(view.EndOfSecond(view.Latest(s.pod.Changed, s.pod.Restarted)).Add(soak))
+}
+
+// usableAsCanary reports whether a failure of the node's new pod could count against the candidate.
+func (p *planner) usableAsCanary(n *nodeState) bool {
+	was := p.stateOf(n)
+	// A pod that has just stopped being Ready soon shows whether it is failing. One that flaps for ever must not block the canary.
+	return was == view.WasReady || was == view.WasUnready && (p.owesPod(n) || p.timers.lasted(p.Record.Since, brokenAfter))
+}
+
+// soaked reports whether the node's pod has taken over, and has worked with no restart for canarySoak.
+func (p *planner) soaked(n *nodeState) bool {
+	return n.progress == updated && p.timers.lasted(n.memo.pod.workingSince, p.Rollout.CanarySoak.Duration)
 }
 
 // shrinkage says why the candidate drops too many of today's nodes, if it does.
 func (p *planner) shrinkage(f *fleet) string {
-	today := count(f.spots, func(s *spot) bool { return s.pod != nil })
-	dropped := len(p.dropped(f))
+	today := count(f.nodes, func(n *nodeState) bool { return n.pod != nil })
+	dropped := count(f.nodes, (*nodeState).dropped)
 	if dropped <= scale(&p.Rollout.MaxShrink, today, false) {
 		return ""
 	}
 	return fmt.Sprintf("it would take the pod from %d of %d nodes, and maxShrink is %s", dropped, today, p.Rollout.MaxShrink.String())
 }
 
-// dropped lists the nodes that have a pod and will have none under the target.
-func (p *planner) dropped(f *fleet) []Note {
-	var notes []Note
-	for _, s := range f.spots {
-		if s.standing == dropping || s.pod != nil && !s.fit.Stay {
-			notes = append(notes, Note{Node: s.Name, Reason: Reason(s.fit.Reason), Message: s.fit.String()})
-		}
-	}
-	return notes
-}
+// dropped reports whether the node has a pod, and will have none under the target.
+func (n *nodeState) dropped() bool { return n.progress == dropping || n.pod != nil && !n.fit.Stay }
 
 // promotion says why the candidate is to be promoted now, if it is.
 func (p *planner) promotion(f *fleet) string {
-	running := func(s *spot) bool { return s.pod != nil && s.pod.Phase == corev1.PodRunning }
-	switch {
-	case p.onDelete():
-		return "its manifest says OnDelete"
-	case p.Record.Paused:
-		return ""
-	case p.Record.Previous != nil && p.Record.Previous.ID == p.candidate.ID:
-		return "it is the previous revision"
-	case p.compare(p.Record.Proven, p.candidate) != differs:
-		return "it only adds tolerations"
 	// A canary that has not started must not pass for the lack of pods that it caused itself.
-	case !slices.ContainsFunc(f.spots, func(s *spot) bool { return running(s) || s.tried || len(s.leaving) > 0 }) && !p.replacedBefore(f):
+	hasOrHadPod := func(n *nodeState) bool {
+		return n.pod != nil && n.pod.Phase == corev1.PodRunning || len(n.leaving) > 0 || n.held != nil || p.isCanary(n) || p.recentAttempt(n.origin)
+	}
+	switch {
+	case p.Record.reverts(p.candidate):
+		return "it is the previous revision"
+	case p.previous == nil:
+		return "it only adds tolerations"
+	case !slices.ContainsFunc(f.nodes, hasOrHadPod):
 		return "no pod is running"
 	case p.shrinkage(f) != "":
 		return ""
+	case p.onDelete():
+		return "its manifest says OnDelete"
 	case scale(&p.Rollout.CanaryNodes, 100, true) == 0:
 		return "canaryNodes is 0"
 	}
@@ -97,16 +114,30 @@ func (p *planner) promotion(f *fleet) string {
 	return ""
 }
 
-// replacedBefore reports whether the fleet's lack of running pods may be the
-// work of a canary, as on a single node between two tries.
-func (p *planner) replacedBefore(f *fleet) bool {
-	return slices.ContainsFunc(f.spots, func(s *spot) bool { return !s.memo.Replace.First.IsZero() })
-}
-
-// canaryTime is what a canary needs on top of the progress deadline.
-func (p *planner) canaryTime() time.Duration {
-	if p.candidate == nil {
-		return 0
+// promotionNeeded says why no canary can decide on the candidate, if none can.
+func (p *planner) promotionNeeded(f *fleet, r *Report) string {
+	if why := p.shrinkage(f); why != "" {
+		return why
 	}
-	return p.Rollout.CanarySoak.Duration
+	c := p.canary(f)
+	switch {
+	case len(c.nodes) > c.passed || len(f.by[restoring]) > 0:
+		return ""
+	case len(c.lost) >= mostLostCanaries:
+		var notes []Note
+		for _, n := range c.lost {
+			notes = append(notes, p.noteOf(n))
+		}
+		return "its canary gave no answer on " + Summarize(notes)
+	// Only the proven revision can come to such nodes, and they have had their time.
+	case count(f.by[outdated], func(n *nodeState) bool { return n.cost != free && p.broken(n) && !p.takes(n, p.previous) }) >= f.budget.limit:
+		return "the budget is spent on nodes that have no Ready pod and can take no canary"
+	case slices.ContainsFunc(c.choices, func(n *nodeState) bool { return n.progress == outdated }):
+		return ""
+	// These nodes will have a pod soon, or will be reported.
+	case slices.ContainsFunc(f.by[joining], func(n *nodeState) bool { return !n.Node.Dead && !p.joined(n) }):
+		return ""
+	default:
+		return "no node with a pod can take a canary of it" + skippedMessage(r)
+	}
 }

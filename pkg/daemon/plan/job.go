@@ -3,6 +3,7 @@ package plan
 import (
 	"fmt"
 	"strings"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -31,6 +32,8 @@ const (
 	Replace Purpose = "replace" // stops a pod for the sake of the new one
 	Mend    Purpose = "mend"    // replaces a pod that has long been failing
 	Drop    Purpose = "drop"    // stops a pod that gets no successor
+	Restore Purpose = "restore" // replaces a failing new pod: with another, or with the previous revision
+	Probe   Purpose = "probe"   // asks whether admission takes the previous revision, and then the target
 )
 
 // Rolls reports whether the job needs a whole snapshot to be planned.
@@ -48,6 +51,7 @@ const (
 	HandOver Op = "hand over" // makes the DaemonSet the controller of a held pod
 	Adopt    Op = "adopt"     // the same for an orphan
 	Disown   Op = "disown"
+	Offer    Op = "offer"  // disowns a waiting pod, for the built-in controller to adopt
 	Ungate   Op = "ungate" // removes our scheduling gate
 	Patch    Op = "patch"  // adds labels and tolerations
 )
@@ -59,12 +63,21 @@ type Step struct {
 	Pod *view.Pod
 	// Exact makes a delete fail if the pod has changed since it was judged.
 	Exact bool
+	// Pause is how long to wait before the write.
+	Pause time.Duration
 
 	// Revision and the three flags describe a new pod.
 	Revision *Revision
 	Held     bool
 	Waits    bool // behind our scheduling gate
 	Bound    bool // past the scheduler
+	// Origin is set for a pod that takes the place of another.
+	Origin *view.Origin
+	// Deferrable lets the job go on without the pod if a quota has no room for it.
+	// The old pod is then deleted first, and the new one is owed to the node.
+	Deferrable bool
+	// AwaitsQuota makes a create try again for a moment while a quota has no room.
+	AwaitsQuota bool
 
 	Labels      map[string]string   // to add
 	Tolerations []corev1.Toleration // to add
@@ -99,6 +112,9 @@ func (j Job) String() string {
 }
 
 func remove(pod *view.Pod) Step { return Step{Op: Delete, Pod: pod} }
+
+// handOver is for a held pod, or with nil for the pod that the job has created.
+func handOver(pod *view.Pod) Step { return Step{Op: HandOver, Pod: pod} }
 
 // removeFailing does not delete a pod that has recovered since the snapshot.
 func removeFailing(pod *view.Pod) Step { return Step{Op: Delete, Pod: pod, Exact: true} }

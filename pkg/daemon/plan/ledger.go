@@ -1,82 +1,28 @@
 package plan
 
 import (
+	"cmp"
 	"maps"
 	"slices"
 	"time"
 
-	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/resourceversion"
 
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/backoff"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
 )
 
-// Memo is what we remember of a node between plans, and forget at a restart.
-type Memo struct {
-	Node types.UID
-	// Down is since when the node has had no Ready pod, through any number of pods.
-	Down time.Time
-	// Fill and Replace are the tries to give the node a first pod, and a new one.
-	Fill, Replace Tries
-	// Errors counts jobs that failed in a row for no reason of the pod's.
-	Errors    int
-	NextWrite time.Time
-}
-
-// Tries are the attempts with one revision since a pod of it was last Ready.
-type Tries struct {
-	Revision    RevisionID
-	Count       int
-	First, Next time.Time
-	Setback     Setback
-	Message     string
-}
-
-// Setback is how the last try came to nothing.
-type Setback string
-
-// The setbacks.
-const (
-	NoSetback Setback = ""
-	Refused   Setback = "PodRefused"  // by admission
-	NoRoom    Setback = "NoRoom"      // on the node, or in the namespace's quota
-	Rejected  Setback = "PodRejected" // by the kubelet
-)
-
-func doubled(first time.Duration, times int, most time.Duration) time.Duration {
-	return min(first<<min(max(times-1, 0), 20), most)
-}
-
-func (t *Tries) count(revision RevisionID, now time.Time) {
-	if t.Revision != revision || t.First.IsZero() {
-		*t = Tries{Revision: revision, First: now}
-	}
-	t.Count++
-	t.Next = now.Add(doubled(time.Second, t.Count, time.Minute))
-}
-
-func (t *Tries) fail(setback Setback, message string, now time.Time) {
-	if t.First.IsZero() {
-		t.count(t.Revision, now)
-	}
-	t.Setback, t.Message = setback, message
-	switch setback {
-	case NoRoom:
-		t.Next = now.Add(doubled(15*time.Second, t.Count, 5*time.Minute))
-	// Asking again costs one request and no pod, and a gated node may be waiting.
-	case Refused:
-		t.Next = now.Add(doubled(time.Second, t.Count, 10*time.Second))
-	default:
-	}
-}
-
 // Outcome is what came of a job.
 type Outcome struct {
+	// Steps is how many of the job's steps were done.
+	Steps int
 	// Tried is set if the apiserver took or refused the job's new pod.
 	Tried bool
 	// Refusal is Refused or NoRoom if admission refused it, with its Message.
 	Refusal Setback
 	Message string
+	// Deferred is set if the job went on without its new pod, as [Step.Deferrable] allows.
+	Deferred bool
 	// Failed is set if a write failed in any other way.
 	Failed bool
 	// Denied is set too if that was for want of a permission, which says nothing of the release.
@@ -144,6 +90,14 @@ func (l *Ledger) Remember(plan Plan) {
 	}
 }
 
+// Ended notes that a kubelet has ended a pod. The built-in controller deletes
+// such a pod at once, so no snapshot may ever show it.
+func (l *Ledger) Ended(pod *view.Pod) {
+	memo := l.memos[pod.Node]
+	memo.ended = pod
+	l.set(pod.Node, memo)
+}
+
 func (l *Ledger) set(node string, memo Memo) {
 	if l.memos == nil {
 		l.memos = map[string]Memo{}
@@ -161,6 +115,8 @@ func (l *Ledger) Begin(job Job) {
 	l.flights[job.Node] = flight{purpose: job.Purpose}
 }
 
+var errorBackoff = backoff.Doubling{First: 100 * time.Millisecond, Most: 15 * time.Second}
+
 // Finish must be called only when the fate of each write is known: after a
 // lost reply, the pod has to be read back first.
 func (l *Ledger) Finish(job Job, outcome Outcome, now time.Time) {
@@ -168,24 +124,69 @@ func (l *Ledger) Finish(job Job, outcome Outcome, now time.Time) {
 	memo := l.memos[job.Node]
 	if outcome.Failed {
 		memo.Errors++
-		memo.NextWrite = now.Add(doubled(100*time.Millisecond, memo.Errors, 15*time.Second))
+		memo.NextWrite = now.Add(errorBackoff.After(memo.Errors))
 	} else {
 		memo.Errors, memo.NextWrite = 0, time.Time{}
 	}
-	if outcome.Tried {
-		tries := &memo.Replace
-		if job.Purpose == Fill {
-			tries = &memo.Fill
-		}
-		memo.Node = job.NodeUID
-		tries.count(job.Steps[0].Revision.ID, now)
-		switch {
-		case outcome.Refusal != NoSetback:
-			tries.fail(outcome.Refusal, outcome.Message, now)
-		// A surge that is tried again has yet to show that the node has changed.
-		case job.Purpose != Surge || tries.Setback == Refused:
-			tries.Setback, tries.Message = NoSetback, ""
-		}
+	// Another machine may have taken the node's name meanwhile.
+	if memo.Node = cmp.Or(memo.Node, job.NodeUID); memo.Node == job.NodeUID && outcome.Tried {
+		memo.noteTry(job, &outcome, now)
 	}
 	l.set(job.Node, memo)
+}
+
+// noteTry is for a job whose first step was to create a pod, or to ask admission about one.
+func (m *Memo) noteTry(job Job, outcome *Outcome, now time.Time) {
+	create := job.Steps[0]
+	switch job.Purpose {
+	case Fill:
+		m.Fill.count(create.Revision.ID, outcome, now)
+	case Restore:
+		m.restore.count(create.Revision.ID, outcome, now)
+	case Probe:
+		m.noteProbe(outcome, now)
+	// The pod was owed. It stays in the memo, and so in the budget, until the cache shows the job.
+	case Upkeep:
+		m.owedTried = true
+	default:
+		before := m.Replace
+		m.Replace.count(create.Revision.ID, outcome, now)
+		// A surge that is tried again has yet to show that the node has changed.
+		if job.Purpose == Surge && outcome.Refusal == NoSetback && !before.notAdmitted() && before.Revision == m.Replace.Revision {
+			m.Replace.Setback, m.Replace.Message = before.Setback, before.Message
+		}
+	}
+	if create.Waits && outcome.Refusal == NoSetback && (outcome.Steps > 1 || len(outcome.Deleted) > 0) {
+		if m.origin = create.Origin; outcome.Deferred {
+			m.owed = &create
+		}
+	}
+}
+
+func (m *Memo) noteProbe(outcome *Outcome, now time.Time) {
+	if outcome.Failed {
+		return
+	}
+	previousAdmitted := outcome.Steps > 0
+	if m.refusedAlone = previousAdmitted && outcome.Refusal == Refused; m.refusedAlone {
+		return
+	}
+	// The refusal has ended, or is not the release's own. Its deadline starts again.
+	for _, t := range []*Tries{&m.Fill, &m.Replace} {
+		t.refusedSince = since(now, t.Setback == Refused, now)
+	}
+}
+
+func (t *Tries) count(revision RevisionID, outcome *Outcome, now time.Time) {
+	if t.Revision != revision || t.First.IsZero() || t.notAdmitted() && outcome.Refusal == NoSetback {
+		*t = Tries{Revision: revision, First: now}
+	}
+	t.Count++
+	t.Setback, t.Message, t.quota = outcome.Refusal, outcome.Message, outcome.Refusal == NoRoom
+	t.refusedSince = since(t.refusedSince, outcome.Refusal == Refused, now)
+	if t.notAdmitted() {
+		t.Next = now.Add(refusalBackoff.After(t.Count))
+	} else {
+		t.Next = now.Add(podBackoff.After(t.Count))
+	}
 }

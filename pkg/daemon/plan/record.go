@@ -1,44 +1,62 @@
 package plan
 
 import (
-	"slices"
+	"cmp"
 	"time"
 
 	"k8s.io/apimachinery/pkg/types"
 )
 
-// Record is what must outlive a restart for one DaemonSet. It holds nothing per
-// node. Its JSON form is part of the stored state's format.
+// Record is what must outlive a restart for one DaemonSet. Its JSON form is part
+// of the stored state's format. Its methods return a changed copy.
+//
+// A release is the rollout of one new revision. An attempt is one try to bring
+// the nodes to one revision: each release, rollback and retry starts another.
 type Record struct {
 	// Source is a hash of the manifest that Desired was made from.
-	Source  string    `json:"source"`
+	Source string `json:"source"`
+	// Desired is the ConfigMap's template, with the latest restart that was asked for.
 	Desired *Revision `json:"desired"`
 	// Proven is the template of the stored DaemonSet, and of every new node's pod.
 	Proven *Revision `json:"proven"`
-	// Previous is where a rollback leads. It is set from promotion until the rollout settles.
+	// Previous was proven before Proven. It is set from a promotion until the watch
+	// ends, and is where a rollback leads. A rollback itself has none.
 	Previous *Revision `json:"previous,omitempty"`
 	// Failure is the verdict on Desired, and stands until Desired changes.
 	Failure *Failure `json:"failure,omitempty"`
-	// Settled is set once no node is left that could take the proven revision.
+
+	// While Desired stands rejected the fleet stays on Proven, which can itself be
+	// restarted or halted. Restarting is then the candidate of a restart, and
+	// ProvenHalt says why the rollout is halted. Both are unset at any other time.
+	Restarting *Revision `json:"restarting,omitempty"`
+	ProvenHalt string    `json:"provenHalt,omitempty"`
+
+	// Settled is set once this attempt has reached every node that it can: while it is watched, and after.
 	Settled bool `json:"settled,omitempty"`
 	// OnDelete is set if it settled only because the manifest asks for no rollout.
 	OnDelete bool `json:"onDelete,omitempty"`
 	Paused   bool `json:"paused,omitempty"`
+	// Outage is set while old and new pods fail alike, and no deadline runs.
+	Outage bool `json:"outage,omitempty"`
 	// Released is the UID of the ConfigMap from which `release` took the DaemonSet.
 	Released types.UID `json:"released,omitempty"`
 
-	// Began is when the fleet was last in order: the start of the first of
-	// several attempts. A pod that was failing well before is no release's fault.
+	// Began is the start of the first attempt since the record was last settled.
 	Began time.Time `json:"began"`
-	// Since is the start of this attempt. A node that died earlier was not touched by it.
+	// Since is the start of this attempt. It also names the attempt, on the pods that it creates.
 	Since time.Time `json:"since"`
-	// Clock is the earliest start of a deadline: Since, or the last promotion or resumption.
+	// Clock is the earliest start of a deadline: Since, the promotion, or the end of the last pause, halt or outage.
 	Clock time.Time `json:"clock"`
-	// Horizon is at or after the creation of every node that we have touched. It
-	// is stored before a younger one is, so that such a node is known to have just joined.
-	Horizon time.Time `json:"horizon"`
+	// CompletedAt is when the rollout of Proven was complete, which starts the watch. It is zero before.
+	CompletedAt time.Time `json:"completedAt,omitzero"`
+	// Horizon is kept as format 1 stored it. Nothing depends on it.
+	Horizon time.Time `json:"horizon,omitzero"`
 
-	History []Entry `json:"history,omitempty"`
+	Findings  []Finding `json:"findings,omitempty"`
+	NoAnswers NoAnswers `json:"noAnswers,omitzero"`
+	// Answered is the ID of the last request from a subcommand that was acted on.
+	Answered string  `json:"answered,omitempty"`
+	History  []Entry `json:"history,omitempty"`
 }
 
 // Failure says why a release was given up.
@@ -48,130 +66,75 @@ type Failure struct {
 	RolledBack bool `json:"rolledBack,omitempty"`
 }
 
-// Entry is one line of `rollout history`.
-type Entry struct {
-	Revision RevisionID `json:"revision"`
-	Images   []string   `json:"images"`
-	Verdict  Verdict    `json:"verdict"`
-	Time     time.Time  `json:"time"`
-	Message  string     `json:"message,omitempty"`
-}
-
-// Verdict is a turn in a revision's life.
-type Verdict string
-
-// The verdicts, which are also the reasons of their events.
-const (
-	Started    Verdict = "RolloutStarted"
-	Promoted   Verdict = "Promoted"
-	Completed  Verdict = "RolloutComplete"
-	Failed     Verdict = "RolloutFailed"
-	RolledBack Verdict = "RolledBack"
-)
-
 // NewRecord starts a record at the template that the DaemonSet has, or will be created with.
 func NewRecord(proven *Revision, now time.Time) Record {
 	return Record{Desired: proven, Proven: proven, Began: now, Since: now, Clock: now}
 }
 
-// Propose makes a revision the desired one, under the ID that it already has, if any.
-func (r Record) Propose(revision *Revision, now time.Time) Record {
-	if revision.Equal(r.Desired) {
-		return r
+// stage is where a rollout stands. A pause stops a rollout at any stage.
+type stage int
+
+// The stages, in the order in which a good release passes them.
+const (
+	// stageCanary tries the candidate on a few nodes.
+	stageCanary stage = iota
+	// stageRolling brings the proven revision to the other nodes. A rollback is at this stage too.
+	stageRolling
+	// stageWatching follows completion. The release is still judged, and can still be aborted.
+	stageWatching
+	// stageSettled has only nodes to update that could not take the revision before.
+	stageSettled
+	// stageHalted is a failed release that stays where it is, under onFailure: pause.
+	stageHalted
+)
+
+// stage derives the stage. Nothing else should do so from the record's fields.
+func (r Record) stage() stage {
+	switch {
+	case r.Halted():
+		return stageHalted
+	case r.Candidate() != nil:
+		return stageCanary
+	case !r.Settled:
+		return stageRolling
+	case r.Previous != nil:
+		return stageWatching
+	default:
+		return stageSettled
 	}
-	for _, known := range []*Revision{r.Proven, r.Previous} {
-		if known != nil && revision.Equal(known) {
-			revision = known
-		}
-	}
-	r = r.attempt(now)
-	r.Desired, r.Failure = revision, nil
-	return r.note(revision, Started, "", now)
 }
 
-// Restart puts each revision through change, as `kubectl rollout restart` asks.
-// The proven one stays proven, so a restart needs no canary.
-func (r Record) Restart(change func(*Revision) *Revision, now time.Time) Record {
-	r = r.attempt(now)
-	r.Desired, r.Proven = change(r.Desired), change(r.Proven)
-	if r.Previous != nil {
-		r.Previous = change(r.Previous)
-	}
-	return r.note(r.Proven, Started, "by kubectl rollout restart", now)
-}
+// Rejected reports whether the ConfigMap's template has been rolled back.
+func (r Record) Rejected() bool { return r.Failure != nil && r.Failure.RolledBack }
 
-// Respell takes the proven template as the apiserver has stored it. A newer
-// server adds defaults, which is no reason to restart a pod.
-func (r Record) Respell(stored *Revision) Record {
-	stored = stored.Named(r.Proven.ID)
-	if r.Desired.ID == r.Proven.ID {
-		r.Desired = stored
-	}
-	r.Proven = stored
-	return r
-}
+// Halted reports whether a failed rollout stands where it failed.
+func (r Record) Halted() bool { return r.ProvenHalt != "" || r.Failure != nil && !r.Failure.RolledBack }
 
 // Candidate is the revision that waits for promotion, or nil.
 func (r Record) Candidate() *Revision {
-	if r.Desired.ID == r.Proven.ID || r.Failure != nil && r.Failure.RolledBack {
-		return nil
-	}
-	return r.Desired
-}
-
-// Halted reports whether a failed rollout stands where it failed.
-func (r Record) Halted() bool { return r.Failure != nil && !r.Failure.RolledBack }
-
-func (r Record) attempt(now time.Time) Record {
-	if r.Settled && r.Failure == nil {
-		r.Began = now
-	}
-	r.Settled, r.OnDelete, r.Since, r.Clock = false, false, now, now
-	return r
-}
-
-func (r Record) promote(why string, now time.Time) Record {
 	switch {
-	case r.Previous == nil:
-		r.Previous = r.Proven
-	case r.Previous.ID == r.Desired.ID:
-		r.Previous = nil
+	case r.Rejected():
+		return r.Restarting
+	case r.Desired.ID == r.Proven.ID:
+		return nil
+	default:
+		return r.Desired
 	}
-	r.Proven, r.Failure, r.Settled, r.Clock = r.Desired, nil, false, now
-	return r.note(r.Proven, Promoted, why, now)
+}
+
+// Target is what replaced pods become: the candidate, or else the proven revision.
+func (r Record) Target() *Revision { return cmp.Or(r.Candidate(), r.Proven) }
+
+// Fallback is the revision that Target is judged against, and that rejecting it
+// leads back to. It is nil when there is no release to judge.
+func (r Record) Fallback() *Revision {
+	if r.Candidate() != nil {
+		return r.Proven
+	}
+	return r.Previous
 }
 
 // Reversible reports whether there is an unfinished release to give up.
 func (r Record) Reversible() bool {
-	return r.Candidate() != nil || r.Previous != nil && r.Desired.ID == r.Proven.ID
-}
-
-func (r Record) halt(why string, now time.Time) Record {
-	r.Failure = &Failure{Message: why}
-	return r.note(r.Desired, Failed, why, now)
-}
-
-func (r Record) rollBack(why string, now time.Time) Record {
-	// What is promoted and unfinished has proved too little to go back to.
-	if r.Previous != nil {
-		r.Proven, r.Previous = r.Previous, nil
-	}
-	r.Failure = &Failure{Message: why, RolledBack: true}
-	return r.attempt(now).note(r.Desired, RolledBack, why, now)
-}
-
-func (r Record) settle(onDelete bool, now time.Time) Record {
-	r.Settled, r.OnDelete, r.Previous = true, onDelete, nil
-	// Nodes that catch up later are no news.
-	if last := len(r.History) - 1; r.Failure != nil || last >= 0 && r.History[last].Verdict == Completed {
-		return r
-	}
-	return r.note(r.Proven, Completed, "", now)
-}
-
-func (r Record) note(revision *Revision, verdict Verdict, message string, now time.Time) Record {
-	const kept = 30
-	entry := Entry{Revision: revision.ID, Images: revision.Images(), Verdict: verdict, Time: now, Message: message}
-	r.History = slices.Concat(r.History[max(0, len(r.History)-kept+1):], []Entry{entry})
-	return r
+	return r.Candidate() != nil || r.Previous != nil && (r.CompletedAt.IsZero() || r.Halted())
 }

@@ -13,7 +13,7 @@ import (
 // Report says where a rollout stands.
 type Report struct {
 	Phase Phase `json:"phase"`
-	// Message is one line for people. Once a rollout is over, it stays the same.
+	// Message is one line for people.
 	Message  string     `json:"message"`
 	Revision RevisionID `json:"revision"` // that replaced pods become
 	Desired  int        `json:"desired"`  // nodes that the revision is meant for
@@ -24,6 +24,8 @@ type Report struct {
 	Skipped  []Note `json:"skipped,omitempty"`
 	Blocking []Note `json:"blocking,omitempty"`
 	Dropped  []Note `json:"dropped,omitempty"`
+	// Kept are those of the skipped nodes that stay on an earlier revision because this one failed or did not fit, or at a person's wish.
+	Kept []Note `json:"kept,omitempty"`
 	// Status has the counts that the built-in controller would write.
 	Status appsv1.DaemonSetStatus `json:"-"`
 }
@@ -56,7 +58,7 @@ type Note struct {
 	Message string `json:"message"`
 }
 
-// Reason is one of the constants below, a [Setback], a [view.Trouble] or a scheduling reason.
+// Reason is one of the constants below, a [Setback], a [view.Trouble], a [view.Cause] or a scheduling reason.
 type Reason string
 
 // The reasons that are the planner's own.
@@ -69,7 +71,18 @@ const (
 	ReasonOldPodStopping Reason = "OldPodStopping"
 	ReasonPodMissing     Reason = "PodMissing"
 	ReasonPodStarting    Reason = "PodStarting"
+	ReasonDriverMissing  Reason = "DriverNotRegistered"
+	ReasonFailedHere     Reason = "ReleaseFailed"
+	ReasonBadNode        Reason = "BadNode"
+	ReasonNodeTooSmall   Reason = "NodeTooSmall"
+	ReasonRestoring      Reason = "Restoring"
+	ReasonSkipped        Reason = "SkippedByUser"
 )
+
+// KeptReasons lists the reasons for which a node can stay on an earlier revision.
+func KeptReasons() []Reason {
+	return []Reason{ReasonFailedHere, ReasonNodeTooSmall, Reason(NoRoom), Reason(Rejected), Reason(Unstarted), Reason(view.PullFailed), ReasonSkipped}
+}
 
 // Summarize counts some nodes, and names the first few with their reasons.
 func Summarize(notes []Note) string {
@@ -89,26 +102,63 @@ func Summarize(notes []Note) string {
 }
 
 func (p *planner) report(f *fleet) Report {
-	r := Report{Revision: p.target.ID, Desired: f.desired, Joining: len(f.by[joining]), Dropped: p.dropped(f), Status: p.status(f)}
-	r.Updated = count(f.by[updated], func(s *spot) bool { return s.fit.Start })
+	r := Report{Revision: p.target.ID, Desired: f.desired, Joining: len(f.by[joining]), Status: p.status(f)}
+	r.Updated = count(f.by[updated], func(n *nodeState) bool { return n.fit.Start })
 	if !p.onDelete() {
 		r.Restarts = len(f.by[outdated])
 	}
-	for _, s := range f.spots {
-		switch tries := s.memo.Replace; {
-		case s.standing == skipped:
-			r.Skipped = append(r.Skipped, s.note)
+	for _, n := range f.nodes {
+		if n.dropped() {
+			r.Dropped = append(r.Dropped, n.noting(Reason(n.fit.Reason), n.fit.String()))
+		}
+		switch tries := &n.memo.Replace; {
+		case n.kept:
+			r.Kept = append(r.Kept, n.note)
 		// A node stays skipped through each further try, until one gets somewhere.
-		case s.surging && tries.Setback != NoSetback && (s.held == nil || s.held.Started.IsZero()):
-			r.Skipped = append(r.Skipped, Note{Node: s.Name, Reason: Reason(tries.Setback), Message: tries.Message})
-		case !p.Record.Settled && (s.counted || tries.Setback == Refused):
-			r.Blocking = append(r.Blocking, p.diagnose(s))
+		case n.cost == doubled && tries.Setback != NoSetback && !tries.notAdmitted() && !ready(n.held):
+			r.Kept = append(r.Kept, p.keptNote(n, Reason(tries.Setback), tries.Message))
+		// Only a surge can have left a bad node with a Ready pod. It is tried again last.
+		case p.knownBad(n) && ready(n.pod) && !p.runs(n.pod, p.target) && p.Record.Settled:
+			r.Kept = append(r.Kept, p.keptNote(n, Reason(Unstarted), p.found(n, BadNode).Message))
+		case n.progress == setAside && (n.cost == free || p.Record.Settled):
+			r.Skipped = append(r.Skipped, n.note)
+		case p.holdsUp(n):
+			r.Blocking = append(r.Blocking, p.noteOf(n))
 		}
 	}
+	r.Skipped = slices.Concat(r.Kept, r.Skipped)
 	// Nodes in trouble come before those that are only on their way.
 	slices.SortStableFunc(r.Blocking, func(a, b Note) int { return onItsWay(a) - onItsWay(b) })
 	r.Phase, r.Message = p.phase(f, &r)
 	return r
+}
+
+// holdsUp reports whether the node is one that the rollout, or the verdict on it, is waiting for.
+func (p *planner) holdsUp(n *nodeState) bool {
+	if p.Record.Settled {
+		return p.previous != nil && (n.progress == restoring || n.verdict.action != wait || p.canControl(n))
+	}
+	return n.cost != free || n.progress == updating || n.progress == restoring || n.verdict.action != wait ||
+		n.progress == outdated && n.memo.Replace.notAdmitted()
+}
+
+// noteOf says in one note where a node stands that is not updated.
+func (p *planner) noteOf(n *nodeState) Note {
+	origin, _ := p.experimentOn(n)
+	switch {
+	case n.progress == setAside:
+		return n.note
+	case origin != nil:
+		return n.noting(ReasonRestoring, "trying the previous revision, after: "+origin.Message)
+	case n.progress == restoring && p.restored(n.origin):
+		return n.noting(ReasonRestoring, "going back, after: "+n.origin.Message)
+	case n.progress == outdated && p.knownBad(n):
+		return n.noting(ReasonBadNode, "the previous revision failed there too: "+p.diagnose(n).Message)
+	case n.verdict.action != wait && n.memo.restore.notAdmitted():
+		return n.noting(Reason(n.memo.restore.Setback), p.diagnose(n).Message+"; and the pod to replace it is refused: "+n.memo.restore.Message)
+	default:
+		return p.diagnose(n)
+	}
 }
 
 func onItsWay(note Note) int {
@@ -118,115 +168,14 @@ func onItsWay(note Note) int {
 	return 0
 }
 
-func (p *planner) phase(f *fleet, r *Report) (Phase, string) {
-	record := p.Record
-	progress := fmt.Sprintf("revision %s is available on %d of %d nodes", r.Revision, r.Updated, r.Desired)
-	if r.Joining > 0 {
-		progress += fmt.Sprintf("; %d newly joined", r.Joining)
+// keptMessage names the nodes that stay on an earlier revision, or is empty if there are none.
+func keptMessage(f *fleet) string {
+	var notes []Note
+	for _, n := range filter(f.by[setAside], func(n *nodeState) bool { return n.kept }) {
+		notes = append(notes, n.note)
 	}
-	if len(r.Blocking) > 0 {
-		progress += "; waiting for " + Summarize(r.Blocking)
-	}
-	switch {
-	case record.Halted():
-		return PhaseFailed, record.Failure.Message
-	case record.Settled && record.Failure != nil:
-		return PhaseRolledBack, fmt.Sprintf("back at revision %s: %s", record.Proven.ID, record.Failure.Message)
-	case record.Settled && p.onDelete():
-		return PhaseComplete, fmt.Sprintf("revision %s is stored; under OnDelete, a node gets it when its pod is deleted", r.Revision)
-	case record.Settled:
-		return PhaseComplete, fmt.Sprintf("revision %s is on every node that can take it", r.Revision)
-	case record.Paused:
-		return PhasePaused, progress
-	}
-	if p.candidate != nil {
-		if why := p.promotionNeeded(f); why != "" {
-			return PhaseWaiting, fmt.Sprintf("revision %s waits for `rollout promote`: %s", r.Revision, why)
-		}
-	}
-	switch {
-	case p.stalled(f):
-		if len(r.Blocking) == 0 && len(r.Skipped) > 0 {
-			progress += "; skipped " + Summarize(r.Skipped)
-		}
-		return PhaseStalled, progress
-	case p.candidate != nil:
-		return PhaseCanary, progress
-	case record.Failure != nil:
-		return PhaseRollingBack, progress
-	default:
-		return PhaseRolling, progress
-	}
-}
-
-// promotionNeeded says why no canary can decide on the candidate, if none can.
-func (p *planner) promotionNeeded(f *fleet) string {
-	if why := p.shrinkage(f); why != "" {
-		return why
-	}
-	c := p.canary(f)
-	if len(c.nodes) > c.passed {
+	if notes == nil {
 		return ""
 	}
-	// Only the proven revision can come to these nodes, and it has had its time.
-	lost := count(f.spots, func(s *spot) bool {
-		return s.counted && !slices.Contains(c.choices, s) && !s.memo.Down.IsZero() && p.reached(s.memo.Down.Add(brokenAfter))
-	})
-	usable := slices.DeleteFunc(c.choices, func(s *spot) bool {
-		// Going on without surge waits until no other node is down.
-		return s.note.Reason == Reason(NoRoom) || lost > 0 && p.method(s) == Replace && p.surges()
-	})
-	switch {
-	case len(usable) == 0 && lost == f.counted:
-		return "no node with a pod can take a canary of it"
-	case lost >= p.budget(f) && !slices.ContainsFunc(usable, func(s *spot) bool { return !s.pod.Ready }):
-		return "the budget is spent on nodes that have no Ready pod and can take no canary"
-	}
-	return ""
-}
-
-// stalled reports whether the rollout has stopped for a reason that waiting is unlikely to mend.
-func (p *planner) stalled(f *fleet) bool {
-	dead := count(f.by[replacing], func(s *spot) bool { return s.Node.Dead })
-	if dead >= p.budget(f) {
-		return true
-	}
-	last := p.Record.Clock
-	for _, s := range f.spots {
-		if s.tried && s.pod != nil && !s.joined {
-			last = view.Latest(last, s.pod.CreationTimestamp.Time)
-		}
-		if s.tried && s.held != nil && s.held.Bound {
-			last = view.Latest(last, s.held.CreationTimestamp.Time)
-		}
-	}
-	return p.reached(last.Add(p.patience()))
-}
-
-// status counts as upstream does, except that a gated node is desired, and that
-// a node is judged by its best pod where upstream takes the oldest.
-func (p *planner) status(f *fleet) appsv1.DaemonSetStatus {
-	var status appsv1.DaemonSetStatus
-	if p.Builtin {
-		return status
-	}
-	tally := func(n *int32, holds bool) {
-		if holds {
-			*n++
-		}
-	}
-	for _, s := range f.spots {
-		occupied := s.pod != nil || s.held != nil || len(s.ended)+len(s.leaving) > 0
-		if !p.provenOpen.Check(&s.Node.Node).Start {
-			tally(&status.NumberMisscheduled, occupied)
-			continue
-		}
-		status.DesiredNumberScheduled++
-		tally(&status.CurrentNumberScheduled, occupied)
-		tally(&status.NumberReady, ready(s.pod) || ready(s.held))
-		tally(&status.NumberAvailable, p.available(s, s.pod) || p.available(s, s.held))
-		tally(&status.UpdatedNumberScheduled, p.runs(s.pod, p.Record.Proven) || p.runs(s.held, p.Record.Proven))
-	}
-	status.NumberUnavailable = status.DesiredNumberScheduled - status.NumberAvailable
-	return status
+	return "an earlier revision stays on " + Summarize(notes)
 }

@@ -1,7 +1,6 @@
 package plan
 
 import (
-	"strings"
 	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
@@ -21,6 +20,8 @@ type Snapshot struct {
 	Rollout  config.Rollout
 	Strategy appsv1.DaemonSetUpdateStrategy // the manifest's
 	MinReady time.Duration
+	// Drivers are the required CSI drivers that this DaemonSet's pods register.
+	Drivers []string
 	// Builtin is set when the built-in controller runs beside us.
 	Builtin bool
 
@@ -57,36 +58,14 @@ type Stored struct {
 	Request Request
 }
 
-// Request is what a rollout subcommand asks of one revision.
-type Request struct {
-	Verb     Verb
-	Revision RevisionID
-}
-
-// ParseRequest reads what [Request.String] wrote.
-func ParseRequest(text string) Request {
-	verb, revision, _ := strings.Cut(text, ":")
-	return Request{Verb: Verb(verb), Revision: RevisionID(revision)}
-}
-
-func (r Request) String() string { return string(r.Verb) + ":" + string(r.Revision) }
-
-// Verb is the kind of a request.
-type Verb string
-
-// The verbs.
-const (
-	Promote Verb = "promote"
-	Abort   Verb = "abort"
-	Resume  Verb = "resume"
-)
-
 // Site is a node, or the name of one that is gone, with the pods that are meant for it.
 type Site struct {
 	Name string
 	Node *view.Node
 	// Pods may include those of other DaemonSets.
 	Pods []*view.Pod
+	// CSINode is needed only if the snapshot has Drivers. It is nil if there is none.
+	CSINode *view.CSINode
 
 	Memo Memo
 	// Busy is the purpose of a job whose effects Pods may not show yet.

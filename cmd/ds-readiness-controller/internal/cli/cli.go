@@ -19,6 +19,8 @@ import (
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/state"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon/plan"
 )
 
 // Commands returns the subcommands.
@@ -79,6 +81,8 @@ func (s *session) connected(run func(context.Context, []string) error) func(*cob
 type installation struct {
 	configMap *corev1.ConfigMap // nil if there is none
 	*state.State
+	// Records are those of the state, read.
+	Records map[config.Key]plan.Record
 }
 
 // existing turns "not found" into nil.
@@ -102,7 +106,7 @@ func (s *session) load(ctx context.Context) (installation, error) {
 	}
 	decoded, err := state.Decode(stored)
 	if err == nil {
-		inst.State = decoded
+		inst.State, inst.Records = decoded, daemon.Records(decoded)
 	}
 	return inst, err
 }

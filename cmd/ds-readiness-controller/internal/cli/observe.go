@@ -51,16 +51,34 @@ func (s *session) observeAll(ctx context.Context, in *config.Input) ([]observed,
 }
 
 // report asks the controller's own planner where a stored DaemonSet stands under a record.
-func (s *session) report(ctx context.Context, gate config.Gate, o observed, record plan.Record, nodes []*view.Node) (plan.Report, error) {
+func (s *session) report(ctx context.Context, in *config.Input, o observed, record plan.Record, nodes []*view.Node) (plan.Report, error) {
 	revisions, err := daemon.ListRevisions(ctx, s.client, o.live)
 	if err != nil {
 		return plan.Report{}, err
 	}
-	snapshot := new(daemon.Reader).Basis(gate, o.DaemonSet, record, o.live, revisions)
+	snapshot := new(daemon.Reader).Basis(in.Gate, o.DaemonSet, record, o.live, revisions)
 	// Before adoption the DaemonSet is not OnDelete yet, and will be.
 	snapshot.Stored.Proven = daemon.Adoption(o.live, time.Now()).Proven.Equal(record.Proven)
 	snapshot.Now, snapshot.Sites, snapshot.Whole = time.Now(), plan.SitesOf(nodes, o.pods), true
+	if snapshot.Drivers = in.DriversOf(o.DaemonSet); len(snapshot.Drivers) > 0 {
+		csiNodes, err := s.csiNodes(ctx)
+		if err != nil {
+			return plan.Report{}, err
+		}
+		for i := range snapshot.Sites {
+			snapshot.Sites[i].CSINode = csiNodes[snapshot.Sites[i].Name]
+		}
+	}
 	return plan.Decide(snapshot).Report, nil
+}
+
+func (s *session) csiNodes(ctx context.Context) (map[string]*view.CSINode, error) {
+	all, err := view.ListCSINodes(ctx, s.client, metav1.ListOptions{})
+	byName := map[string]*view.CSINode{}
+	for _, csi := range all {
+		byName[csi.Name] = csi
+	}
+	return byName, err
 }
 
 // gatedNode is the gate's own decision on a node.
@@ -89,14 +107,12 @@ func (s *session) judge(ctx context.Context, accepted *state.Accepted, daemonSet
 		}
 	}
 	if len(accepted.Gate.CSIDrivers) > 0 {
-		csiNodes, err := view.ListCSINodes(ctx, s.client, metav1.ListOptions{})
+		csiNodes, err := s.csiNodes(ctx)
 		if err != nil {
 			return nil, err
 		}
-		for _, csi := range csiNodes {
-			if snapshot := snapshots[csi.Name]; snapshot != nil {
-				snapshot.CSINode = csi
-			}
+		for name, snapshot := range snapshots {
+			snapshot.CSINode = csiNodes[name]
 		}
 	}
 	if err := s.addRefusals(ctx, snapshots); err != nil {

@@ -97,7 +97,7 @@ func (s *session) plan(ctx context.Context, paths []string) error {
 	}
 	v := preview{Warnings: slices.Concat(warningsOf(in), coverage(in, nodes))}
 	for _, entry := range in.DaemonSets {
-		c, err := s.change(ctx, inst, in.Gate, entry, nodes)
+		c, err := s.change(ctx, inst, in, entry, nodes)
 		if err != nil {
 			return fmt.Errorf("DaemonSet %s: %w", entry.Key(), err)
 		}
@@ -164,7 +164,7 @@ func (i installation) complete(cm *corev1.ConfigMap, files []file) {
 	}
 }
 
-func (s *session) change(ctx context.Context, inst installation, gate config.Gate, entry config.DaemonSet, nodes []*view.Node) (change, error) {
+func (s *session) change(ctx context.Context, inst installation, in *config.Input, entry config.DaemonSet, nodes []*view.Node) (change, error) {
 	c := change{DaemonSet: entry.Key(), Action: actionCreate}
 	o, err := s.observe(ctx, entry)
 	if err != nil {
@@ -183,7 +183,6 @@ func (s *session) change(ctx context.Context, inst installation, gate config.Gat
 		before = daemon.Adoption(o.live, now)
 	}
 	record := daemon.Propose(before, rendered, now)
-	record.Horizon = now
 	switch {
 	case !recorded:
 		c.Action = actionAdopt
@@ -195,11 +194,11 @@ func (s *session) change(ctx context.Context, inst installation, gate config.Gat
 	if c.Diff, err = diff(record.Proven, record.Desired); err != nil {
 		return c, err
 	}
-	report, err := s.report(ctx, gate, o, record, nodes)
+	report, err := s.report(ctx, in, o, record, nodes)
 	c.Restarts, c.Skipped, c.Dropped = report.Restarts, report.Skipped, report.Dropped
 	switch {
 	case record.Failure != nil:
-		c.Waits = "this template was rejected, and is not tried again until it changes: " + record.Failure.Message
+		c.Waits = "this template was rejected, and is not tried again until it changes or you run `rollout retry`: " + record.Failure.Message
 	case report.Phase == plan.PhaseWaiting && c.Restarts+len(c.Dropped) > 0:
 		c.Waits = report.Message
 	case c.Restarts > 0 && (entry.Rollout.Paused || record.Paused):

@@ -50,7 +50,17 @@ func rolloutCommand(s *session) *cobra.Command {
 	add("pause", "Replace no more pods; new nodes still get theirs", s.pause)
 	add("resume", "Go on after a pause, or after a failure under onFailure: pause", s.resume)
 	add("promote", "Make the candidate the proven revision without waiting for its canary", s.promote)
-	add("abort", "Give up the unfinished release, and roll back", s.abort)
+	add("abort", "Give up the unfinished release and roll back; with a name, also a complete one that is still watched", s.abort)
+	add("retry", "Try again the nodes that kept the previous revision, or a template that was rejected", s.retry)
+	add("restart", "Restart the pods, as a release with a canary", s.restart)
+
+	var daemonSet string
+	skip := &cobra.Command{
+		Use: "skip NODE...", Short: "Go on without some nodes, and free their slots in the budget", Args: cobra.MinimumNArgs(1),
+		RunE: s.connected(func(ctx context.Context, nodes []string) error { return s.skip(ctx, nodes, strings.Fields(daemonSet)) }),
+	}
+	skip.Flags().StringVar(&daemonSet, "daemonset", "", "The DaemonSet, as NAME or NAMESPACE/NAME. It is needed unless exactly one rollout is unfinished.")
+	parent.AddCommand(skip)
 	return parent
 }
 
@@ -162,7 +172,8 @@ func (i installation) standing(entry config.DaemonSet, live *appsv1.DaemonSet) s
 	case record.OnDelete && entry.Manifest.Spec.UpdateStrategy.Type != appsv1.OnDeleteDaemonSetStrategyType:
 	default:
 		c := daemon.Condition(live, daemon.RolledOut)
-		if complete := c.Status == corev1.ConditionTrue; c.Message != "" && complete == record.Settled {
+		// A release that is watched can lose its completeness again.
+		if complete := c.Status == corev1.ConditionTrue; c.Message != "" && (record.Settled || !complete) {
 			st.Done, st.Message = complete, view.Line(c.Message)
 		}
 		if c := daemon.Condition(live, daemon.NodesSkipped); st.Done && c.Status == corev1.ConditionTrue {

@@ -35,6 +35,12 @@ type rolloutLine struct {
 	Desired   int             `json:"desired"`
 	Message   string          `json:"message,omitempty"`
 	Skipped   string          `json:"skipped,omitempty"`
+	// Kept lists the nodes that the cluster shows to stay on an earlier revision.
+	Kept []plan.Note `json:"kept,omitempty"`
+	// WatchedUntil is the earliest end of the watch, while a complete release is still judged.
+	WatchedUntil time.Time `json:"watchedUntil,omitzero"`
+
+	paused bool
 }
 
 // Phases of a DaemonSet that the planner does not have.
@@ -166,8 +172,11 @@ func (s *session) rolloutLine(ctx context.Context, inst installation, ds observe
 		line.Phase, line.Message = phaseReleased, "left to the built-in controller"
 		return line, nil
 	}
-	report, err := s.report(ctx, inst.Accepted.Gate, ds, record, nodes)
-	line.Revision, line.Updated, line.Desired = report.Revision, report.Updated, report.Desired
+	report, err := s.report(ctx, inst.Input(), ds, record, nodes)
+	line.Revision, line.Updated, line.Desired, line.Kept = report.Revision, report.Updated, report.Desired, report.Kept
+	if line.paused = record.Paused; record.Previous != nil && !record.CompletedAt.IsZero() {
+		line.WatchedUntil = record.CompletedAt.Add(ds.Rollout.Watch.Duration).Truncate(time.Second)
+	}
 	// The words are the controller's, which also knows what it has tried.
 	if c := daemon.Condition(ds.live, daemon.RolledOut); c.Reason != "" {
 		line.Phase, line.Message = plan.Phase(c.Reason), view.Line(c.Message)
@@ -186,7 +195,7 @@ func (o overview) write(p *page) {
 	}
 	p.table(rows)
 	for _, r := range o.Rollouts {
-		if r.Phase != plan.PhaseComplete && r.Message != "" {
+		if (r.Phase != plan.PhaseComplete || r.Updated < r.Desired || r.paused) && r.Message != "" {
 			p.line("  %s: %s", r.DaemonSet.Name, r.Message)
 		}
 		if r.Skipped != "" {

@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -9,11 +10,14 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/rand"
 	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/patch"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon/plan"
 )
 
@@ -22,9 +26,8 @@ const answerTimeout = 30 * time.Second
 
 // steer annotates DaemonSets, and waits until the controller has acted on each request.
 // The annotations go on the DaemonSet because the controller alone writes the state.
-func (s *session) steer(ctx context.Context, picked []config.DaemonSet, annotations func(config.Key) patch.Object) error {
-	for _, entry := range picked {
-		key := entry.Key()
+func (s *session) steer(ctx context.Context, keys []config.Key, annotations func(config.Key) patch.Object) error {
+	for _, key := range keys {
 		client := s.client.AppsV1().DaemonSets(key.Namespace)
 		body := patch.Object{"metadata": patch.Object{"annotations": annotations(key)}}
 		if _, err := client.Patch(ctx, key.Name, types.MergePatchType, patch.JSON(body), metav1.PatchOptions{}); err != nil {
@@ -41,10 +44,10 @@ func (s *session) steer(ctx context.Context, picked []config.DaemonSet, annotati
 	return nil
 }
 
-func (s *session) confirm(picked []config.DaemonSet, message string) error {
+func (s *session) confirm(keys []config.Key, message string) error {
 	var done standings
-	for _, entry := range picked {
-		done = append(done, standing{DaemonSet: entry.Key(), Done: true, Message: message})
+	for _, key := range keys {
+		done = append(done, standing{DaemonSet: key, Done: true, Message: message})
 	}
 	return s.print(done)
 }
@@ -54,10 +57,10 @@ func (s *session) pause(ctx context.Context, named []string) error {
 	if err != nil {
 		return err
 	}
-	if err := s.steer(ctx, picked, func(config.Key) patch.Object { return patch.Object{names.Paused: "true"} }); err != nil {
+	if err := s.steer(ctx, keysOf(picked), func(config.Key) patch.Object { return patch.Object{names.Paused: "true"} }); err != nil {
 		return err
 	}
-	return s.confirm(picked, "paused")
+	return s.confirm(keysOf(picked), "paused")
 }
 
 func (s *session) resume(ctx context.Context, named []string) error {
@@ -70,62 +73,194 @@ func (s *session) resume(ctx context.Context, named []string) error {
 			return fmt.Errorf("%s is paused by the ConfigMap; remove `paused: true` from its %s", entry.Key(), config.SettingsKey)
 		}
 	}
-	err = s.steer(ctx, picked, func(key config.Key) patch.Object {
+	err = s.steer(ctx, keysOf(picked), func(key config.Key) patch.Object {
 		annotations := patch.Object{names.Paused: nil}
 		if record := inst.Records[key]; record.Halted() {
-			annotations[names.Request] = plan.Request{Verb: plan.Resume, Revision: record.Desired.ID}.String()
+			annotations[names.Request] = plan.Request{Verb: plan.Resume, Revision: record.Target().ID}.String()
 		}
 		return annotations
 	})
 	if err != nil {
 		return err
 	}
-	return s.confirm(picked, "resumed")
+	return s.confirm(keysOf(picked), "resumed")
+}
+
+// command is a request that is about one DaemonSet's release.
+type command struct {
+	verb plan.Verb
+	node string
+	done string // what to print afterwards
+	// revision is the one that the request is about, or nil if there is nothing to do.
+	// Named is set if the user has named the DaemonSet.
+	revision func(r plan.Record, named bool) *plan.Revision
+	// hint says what to do if no DaemonSet was named, and none has anything to do.
+	hint string
 }
 
 func (s *session) promote(ctx context.Context, named []string) error {
-	return s.request(ctx, named, plan.Promote, "promoted", func(r plan.Record) bool { return r.Desired.ID != r.Proven.ID || r.Halted() })
+	return s.request(ctx, named, command{verb: plan.Promote, done: "promoted", revision: func(r plan.Record, _ bool) *plan.Revision {
+		switch {
+		case r.Candidate() != nil || r.Halted():
+			return r.Target()
+		case r.Rejected():
+			return r.Desired
+		default:
+			return nil
+		}
+	}})
 }
 
 func (s *session) abort(ctx context.Context, named []string) error {
-	return s.request(ctx, named, plan.Abort, "aborted, and rolling back", plan.Record.Reversible)
+	return s.request(ctx, named, command{
+		verb: plan.Abort, done: "aborted, and rolling back", hint: "to abort a release that is complete and still watched, name its DaemonSet",
+		revision: func(r plan.Record, named bool) *plan.Revision {
+			if r.Reversible() || named && r.Fallback() != nil {
+				return r.Target()
+			}
+			return nil
+		},
+	})
 }
 
-// request names the revision that it saw, so that it cannot hit a later one.
-func (s *session) request(ctx context.Context, named []string, verb plan.Verb, message string, applies func(plan.Record) bool) error {
+func (s *session) retry(ctx context.Context, named []string) error {
+	return s.request(ctx, named, command{
+		verb: plan.Retry, done: "trying again", hint: "to try the skipped nodes of a complete rollout now, name its DaemonSet",
+		revision: func(r plan.Record, named bool) *plan.Revision {
+			switch {
+			case r.Rejected() && r.Candidate() == nil && !r.Halted():
+				return r.Desired
+			case named || !r.Settled || r.Halted() || len(r.Findings) > 0:
+				return r.Target()
+			default:
+				return nil
+			}
+		},
+	})
+}
+
+func (s *session) skip(ctx context.Context, nodes, named []string) error {
+	for _, node := range nodes {
+		if _, err := s.client.CoreV1().Nodes().Get(ctx, node, metav1.GetOptions{}); err != nil {
+			return fmt.Errorf("%w; `rollout skip` takes node names, and a DaemonSet's name with --daemonset", err)
+		}
+	}
+	var done standings
+	for _, node := range nodes {
+		keys, err := s.send(ctx, named, command{
+			verb: plan.Skip, node: node, hint: "for a complete rollout, name its DaemonSet with --daemonset",
+			revision: func(r plan.Record, named bool) *plan.Revision {
+				if named || !r.Settled {
+					return r.Target()
+				}
+				return nil
+			},
+		})
+		if err != nil {
+			return errors.Join(err, s.print(done))
+		}
+		// The first skip may end the rollout.
+		named = []string{keys[0].String()}
+		done = append(done, standing{DaemonSet: keys[0], Done: true, Message: "skipped node " + node})
+	}
+	return s.print(done)
+}
+
+func (s *session) request(ctx context.Context, named []string, c command) error {
+	keys, err := s.send(ctx, named, c)
+	if err != nil {
+		return err
+	}
+	inst, err := s.load(ctx)
+	if slices.ContainsFunc(keys, func(key config.Key) bool { return inst.Records[key].Paused }) {
+		s.remark("The rollout is paused, so no pod is replaced until `rollout resume`.")
+	}
+	return errors.Join(err, s.confirm(keys, c.done))
+}
+
+// send names the revision that it saw, so that a request cannot hit a later one.
+func (s *session) send(ctx context.Context, named []string, c command) ([]config.Key, error) {
+	inst, picked, err := s.loadPicked(ctx, named)
+	if err != nil {
+		return nil, err
+	}
+	var keys []config.Key
+	requests := map[config.Key]plan.Request{}
+	for _, key := range keysOf(picked) {
+		record, recorded := inst.Records[key]
+		managed := recorded && record.Released == ""
+		switch {
+		case managed && c.revision(record, len(named) > 0) != nil:
+			keys = append(keys, key)
+			requests[key] = plan.Request{Verb: c.verb, Revision: c.revision(record, len(named) > 0).ID, Node: c.node, ID: rand.String(8)}
+		case len(named) == 0:
+		case !managed:
+			return nil, errNotManaged(key)
+		default:
+			return nil, fmt.Errorf("%s has nothing to %s: no release is unfinished or watched; to change its template, change the ConfigMap", key, c.verb)
+		}
+	}
+	switch {
+	case len(keys) == 0:
+		return nil, fmt.Errorf("no DaemonSet has anything to %s; %s", c.verb, cmp.Or(c.hint, "see `status`"))
+	case len(keys) > 1 && len(named) == 0:
+		return nil, fmt.Errorf("more than one DaemonSet has something to %s (%s, %s); name the one that you mean", c.verb, keys[0], keys[1])
+	}
+	if err := s.steer(ctx, keys, func(key config.Key) patch.Object { return patch.Object{names.Request: requests[key].String()} }); err != nil {
+		return nil, err
+	}
+	after, err := s.load(ctx)
+	if err != nil {
+		return nil, err
+	}
+	for _, key := range keys {
+		if after.Records[key].Answered != requests[key].ID {
+			return nil, fmt.Errorf("the rollout of %s had moved on, and nothing was done; see `rollout history`", key)
+		}
+	}
+	return keys, nil
+}
+
+// restart marks the DaemonSets as `kubectl rollout restart` does, and waits until the controller has started their releases.
+func (s *session) restart(ctx context.Context, named []string) error {
 	inst, picked, err := s.loadPicked(ctx, named)
 	if err != nil {
 		return err
 	}
-	idle := func(entry config.DaemonSet) bool {
-		record, recorded := inst.Records[entry.Key()]
-		return !recorded || record.Released != "" || !applies(record)
-	}
-	if i := slices.IndexFunc(picked, idle); i >= 0 && len(named) > 0 {
-		return fmt.Errorf("%s has nothing to %s; to change its template, change the ConfigMap", picked[i].Key(), verb)
-	}
-	switch picked = slices.DeleteFunc(slices.Clone(picked), idle); {
-	case len(picked) == 0:
-		return fmt.Errorf("no DaemonSet has anything to %s; see `status`", verb)
-	case len(picked) > 1 && len(named) == 0:
-		return errors.New("more than one DaemonSet has an unfinished release; name the one that you mean")
-	}
-	err = s.steer(ctx, picked, func(key config.Key) patch.Object {
-		return patch.Object{names.Request: plan.Request{Verb: verb, Revision: inst.Records[key].Desired.ID}.String()}
-	})
-	if err != nil {
-		return err
-	}
-	after, err := s.load(ctx)
-	if err != nil {
-		return err
-	}
-	for _, entry := range picked {
-		meant := inst.Records[entry.Key()].Desired.ID
-		record, recorded := after.Records[entry.Key()]
-		if !recorded || record.Desired.ID != meant || (record.Proven.ID == meant) != (verb == plan.Promote) {
-			return fmt.Errorf("the rollout of %s had moved on, and nothing was done; see `rollout history`", entry.Key())
+	keys := keysOf(picked)
+	for _, key := range keys {
+		if record, recorded := inst.Records[key]; !recorded || record.Released != "" {
+			return errNotManaged(key)
 		}
 	}
-	return s.confirm(picked, message)
+	for _, key := range keys {
+		// Only a later time counts as a restart, and this machine's clock may be behind.
+		at := view.Latest(time.Now(), daemon.LastRestart(inst.Records[key]).Add(time.Second)).Truncate(time.Second)
+		template := patch.Object{"metadata": patch.Object{"annotations": patch.Object{names.RestartedAt: at.UTC().Format(time.RFC3339)}}}
+		body := patch.JSON(patch.Object{"spec": patch.Object{"template": template}})
+		if _, err := s.client.AppsV1().DaemonSets(key.Namespace).Patch(ctx, key.Name, types.MergePatchType, body, metav1.PatchOptions{}); err != nil {
+			return err
+		}
+		err := wait.PollUntilContextTimeout(ctx, pollInterval, answerTimeout, true, func(ctx context.Context) (bool, error) {
+			now, err := s.load(ctx)
+			record, recorded := now.Records[key]
+			return recorded && !daemon.LastRestart(record).Before(at), err
+		})
+		if err != nil {
+			return fmt.Errorf("the controller has not answered for %s (%w); the restart starts when it runs", key, err)
+		}
+	}
+	return s.confirm(keys, "restarting; `rollout status` follows it")
+}
+
+func errNotManaged(key config.Key) error {
+	return fmt.Errorf("the controller does not manage %s: it has been released, or is blocked; see `status`", key)
+}
+
+func keysOf(daemonSets []config.DaemonSet) []config.Key {
+	keys := make([]config.Key, len(daemonSets))
+	for i, entry := range daemonSets {
+		keys[i] = entry.Key()
+	}
+	return keys
 }

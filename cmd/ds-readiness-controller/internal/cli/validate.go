@@ -105,7 +105,7 @@ func warningsOf(in *config.Input) []string {
 	var warnings []string
 	for _, ds := range in.DaemonSets {
 		template := &ds.Manifest.Spec.Template
-		if config.Surges(ds.Manifest.Spec.UpdateStrategy) && mounts(&template.Spec, "/plugins_registry") {
+		if config.Surges(ds.Manifest.Spec.UpdateStrategy) && ds.IsCSIPlugin() {
 			warnings = append(warnings, ds.Key().String()+" is a CSI plugin and rolls by maxSurge: two copies on a node fight over one socket. Use maxUnavailable.")
 		}
 		if scheduling.PriorityClass(template) == "" {

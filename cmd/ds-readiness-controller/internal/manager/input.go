@@ -10,9 +10,9 @@ import (
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/record"
+	"k8s.io/client-go/util/workqueue"
 	"k8s.io/klog/v2"
 
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/caches"
@@ -38,45 +38,41 @@ type input struct {
 	changed  func()
 
 	configMap, stateMap, parameters *caches.Store[*corev1.ConfigMap]
-	wake                            chan struct{}
+	// queue holds the key of the user's ConfigMap whenever any of the three is to be looked at.
+	queue workqueue.TypedRateLimitingInterface[config.Key]
 
 	// judged is the version of the ConfigMap that the last verdict was on, which stands until again.
 	judged    string
 	again     time.Time
-	failures  int
 	complaint string // the last one logged
 }
 
 func newInput(ctx context.Context, m *manager, client kubernetes.Interface, cluster *caches.Cluster, store *state.Store, events record.EventRecorder, changed func()) *input {
 	in := &input{
-		key: m.ConfigMap, client: client, cluster: cluster, store: store, events: events, changed: changed, wake: make(chan struct{}, 1),
+		key: m.ConfigMap, client: client, cluster: cluster, store: store, events: events, changed: changed,
+		queue: workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[config.Key](50*time.Millisecond, 10*time.Second)),
 		accepted: promauto.With(m.registry).NewGauge(prometheus.GaugeOpts{
 			Name: "dsreadiness_input_accepted", Help: "1 if the ConfigMap's content is in force; 0 if it is refused or missing.",
 		}),
 	}
 	watch := func(name string) *caches.Store[*corev1.ConfigMap] {
-		return cluster.WatchConfigMap(ctx, in.key.Namespace, name, func() {
-			select {
-			case in.wake <- struct{}{}:
-			default:
-			}
-		})
+		return cluster.WatchConfigMap(ctx, in.key.Namespace, name, func() { in.queue.Add(in.key) })
 	}
 	in.configMap, in.stateMap, in.parameters = watch(in.key.Name), watch(names.State(in.key.Name)), watch(names.Parameters(in.key.Name))
 	return in
 }
 
 func (in *input) run(ctx context.Context) {
-	for ctx.Err() == nil {
-		wait := retryRefused
-		if !in.sync(ctx) {
-			wait = min(50*time.Millisecond<<min(in.failures, 10), 10*time.Second)
+	context.AfterFunc(ctx, in.queue.ShutDown)
+	in.queue.Add(in.key)
+	for key, stopped := in.queue.Get(); !stopped && ctx.Err() == nil; key, stopped = in.queue.Get() {
+		if in.sync(ctx) {
+			in.queue.Forget(key)
+			in.queue.AddAfter(key, retryRefused)
+		} else {
+			in.queue.AddRateLimited(key)
 		}
-		select {
-		case <-ctx.Done():
-		case <-in.wake:
-		case <-time.After(wait):
-		}
+		in.queue.Done(key)
 	}
 }
 
@@ -90,11 +86,9 @@ func (in *input) sync(ctx context.Context) bool {
 		err = errors.Join(err, in.store.Restore(ctx, in.stateMap.Get(in.key.Namespace, names.State(in.key.Name))))
 	}
 	if err = errors.Join(err, in.keepParameters(ctx)); err != nil && ctx.Err() == nil {
-		in.failures++
 		in.complain(ctx, err, "Cannot sync the ConfigMaps; will try again")
 		return false
 	}
-	in.failures = 0
 	return in.stateMap.Synced() && in.parameters.Synced()
 }
 
@@ -156,9 +150,11 @@ func (in *input) consider(ctx context.Context, cm *corev1.ConfigMap) error {
 		in.accepted.Set(0)
 		return err
 	}
-	err = in.store.Update(ctx, func(s *state.State) { s.Accept(next, cm, time.Now()) })
-	if apierrors.IsInvalid(err) || apierrors.IsRequestEntityTooLargeError(err) {
-		return in.refuse(ctx, cm, config.Problems{{Cause: "the input does not fit in the state ConfigMap", Mend: "move large values out of the pod templates"}})
+	if err = in.store.Accept(ctx, next, cm); errors.Is(err, state.ErrTooLarge) {
+		return in.refuse(ctx, cm, config.Problems{{
+			Cause: "with the templates that a rollback needs, " + err.Error(),
+			Mend:  "move large values out of the pod templates, or wait until rollout.watch has ended for the last release",
+		}})
 	}
 	if err != nil {
 		return err

@@ -21,6 +21,7 @@ import (
 	"k8s.io/client-go/tools/record"
 	"k8s.io/klog/v2"
 
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/backoff"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/caches"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/state"
@@ -139,7 +140,7 @@ func (m *manager) lead(ctx context.Context) error {
 
 // openState waits out an apiserver that is away. It returns nil if ctx ends first.
 func (m *manager) openState(ctx context.Context, client kubernetes.Interface) (*state.Store, error) {
-	for pause := 100 * time.Millisecond; ; pause = min(2*pause, 5*time.Second) {
+	for pauses := (backoff.Doubling{First: 100 * time.Millisecond, Most: 5 * time.Second}).Steps(); ; {
 		store, err := state.Open(ctx, client.CoreV1().ConfigMaps(m.ConfigMap.Namespace), names.State(m.ConfigMap.Name))
 		switch {
 		case err == nil:
@@ -152,7 +153,7 @@ func (m *manager) openState(ctx context.Context, client kubernetes.Interface) (*
 		select {
 		case <-ctx.Done():
 			return nil, nil
-		case <-time.After(pause):
+		case <-time.After(pauses.Step()):
 		}
 	}
 }

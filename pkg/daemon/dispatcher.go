@@ -1,0 +1,95 @@
+package daemon
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/klog/v2"
+
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon/plan"
+)
+
+// dispatcher starts a plan's jobs, and keeps account of them.
+type dispatcher struct {
+	*scope
+	ledger  plan.Ledger
+	lanes   lanes
+	running sync.WaitGroup
+	// done is called from a job's own goroutine.
+	done    func(plan.Job, plan.Outcome)
+	refused sets.Set[string] // nodes whose first pod admission refuses
+}
+
+func newDispatcher(s *scope, done func(plan.Job, plan.Outcome)) *dispatcher {
+	return &dispatcher{scope: s, lanes: newLanes(), done: done, refused: sets.New[string]()}
+}
+
+// start starts the jobs that have room. It returns when a whole plan is needed for the rest, or zero.
+func (d *dispatcher) start(ctx context.Context, decided plan.Plan, writer podWriter, gate config.Gate) (again time.Time) {
+	d.ledger.Remember(decided)
+	for node := range decided.Memos {
+		d.tellRefusal(node)
+	}
+	for _, job := range decided.Jobs {
+		l := d.lanes.of(job.Purpose)
+		switch node := d.Caches.Nodes.Get("", job.Node); {
+		case l.room(time.Now()) > 0:
+			l.running++
+			d.ledger.Begin(job)
+			klog.FromContext(ctx).V(2).Info("Starting a job", "job", job)
+			d.running.Go(func() { d.done(job, writer.do(ctx, job)) })
+		// Only a whole plan can spend budget. The end of a running job asks for one.
+		case job.Purpose.Rolls():
+			if l.running == 0 {
+				again = l.closedUntil
+			}
+		default:
+			l.wait(job.Node, node != nil && gate.Closes(&node.Node))
+		}
+	}
+	return again
+}
+
+func (d *dispatcher) finish(f finished, live *appsv1.DaemonSet) {
+	now := time.Now()
+	d.lanes.of(f.job.Purpose).finish(f.outcome, now)
+	d.ledger.Finish(f.job, f.outcome, now)
+	d.metrics.countJob(d.key, f.job, f.outcome)
+	created := f.outcome.Tried && f.outcome.Refusal == plan.NoSetback && !f.outcome.Deferred
+	switch create := f.job.Steps[0]; {
+	case f.job.Purpose == plan.Fill && f.outcome.Refusal != plan.NoSetback:
+		node := &corev1.ObjectReference{APIVersion: "v1", Kind: "Node", Name: f.job.Node, UID: f.job.NodeUID}
+		d.Events.AnnotatedEventf(node, map[string]string{names.DaemonSet: d.key.String()},
+			corev1.EventTypeWarning, names.EventPodRefused, "%s", f.outcome.Message)
+	case created && live != nil && create.Origin != nil && create.Origin.Why == view.Restore:
+		d.Events.Eventf(live, corev1.EventTypeWarning, "NodeRestored", "Giving node %s revision %s again, because of the new pod: %s", f.job.Node, create.Revision.ID, create.Origin.Message)
+	}
+	d.tellRefusal(f.job.Node)
+}
+
+// tellRefusal lets the gate know why a node has no pod.
+func (d *dispatcher) tellRefusal(node string) {
+	switch tries := d.ledger.Memo(node).Fill; {
+	case tries.Setback != plan.NoSetback:
+		d.refused.Insert(node)
+		d.Refused(node, d.key, tries.Message)
+	case d.refused.Has(node):
+		d.refused.Delete(node)
+		d.Refused(node, d.key, "")
+	}
+}
+
+// stop waits for the jobs that are under way, and takes back what the gate was told.
+func (d *dispatcher) stop() {
+	d.running.Wait()
+	for node := range d.refused {
+		d.Refused(node, d.key, "")
+	}
+}

@@ -1,0 +1,184 @@
+package plan
+
+import (
+	"cmp"
+	"fmt"
+	"time"
+
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
+)
+
+// evidence is the facts about one node that the rules in verdict.go go by. "The
+// pod" is the new pod, or during an experiment the pod of the previous revision.
+type evidence struct {
+	skipped, nodeDown           bool
+	oldPodStopping, oldPodStuck bool
+
+	// overdue pods have been in trouble for progressDeadline, and do not work now.
+	overdue bool
+	// visibleTrouble is more than not being Ready, such as a crash loop.
+	visibleTrouble bool
+	// noRoom covers a full node, a full quota, a pod that is not scheduled within the
+	// deadline, and one that the kubelet rejects or evicts.
+	noRoom, noPod       bool
+	registryUnreachable bool
+	wasAvailable        bool
+	// recreated pods took the place of a failing one of the same revision.
+	recreated bool
+	// surging pods run beside the old one.
+	surging bool
+
+	// alreadyFailing nodes had a failing pod when we updated them, and have had no available one since.
+	alreadyFailing bool
+	knownBad       bool
+	// cameBack is set if we restored the node after a failure, and that pod is gone.
+	cameBack bool
+	// comparable is set if there is a previous revision, and the node can take new pods of both.
+	comparable bool
+	// restorable is set if there is any revision to go back to.
+	restorable bool
+
+	// outage is set while most pods fail, and most pods of the previous revision among them.
+	outage bool
+	// haltsRollout is set under onFailure: pause, if the release cannot survive another failure.
+	haltsRollout bool
+
+	// steady pods have been available for long enough to end an experiment.
+	steady bool
+	// stumbled pods were in visible trouble at first, or took over a quarter of the deadline to work.
+	stumbled bool
+	// repeated is set if this is not the first time that this attempt has restored the node.
+	repeated bool
+	// controls is what became of the failing new pods that the experiment left alone.
+	controls controlsResult
+
+	// refusedAlone is set once admission has taken the previous revision, and then refused the target again.
+	refusedAlone bool
+}
+
+// overdue reports whether trouble that began at since has lasted for the deadline.
+func (p *planner) overdue(since time.Time) bool {
+	return !since.IsZero() && p.timers.passed(view.Latest(since, p.Record.Clock).Add(p.deadline()))
+}
+
+// podEvidence is what all the tables share. The pod may be nil.
+func (p *planner) podEvidence(n *nodeState, pod *view.Pod) evidence {
+	h := n.healthOf(pod)
+	e := evidence{
+		skipped: p.found(n, Skipped) != nil, nodeDown: n.Node.Dead,
+		oldPodStopping: n.awaitsStop(pod), oldPodStuck: n.awaitsStop(pod) && p.timers.lasted(n.memo.stoppingSince, p.deadline()),
+		overdue: !h.working() && p.overdue(h.troubleSince()), outage: p.Record.Outage, surging: n.surging(),
+	}
+	if pod != nil {
+		e.visibleTrouble = pod.Trouble != view.NoTrouble
+		e.noRoom = p.timers.lasted(h.noRoomSince, roomGrace) || e.overdue && !pod.Bound
+	} else if e.noPod = true; !e.surging {
+		e.overdue = p.overdue(n.memo.emptySince)
+	}
+	return e
+}
+
+func (p *planner) newPodEvidence(n *nodeState, f *fleet) evidence {
+	pod := n.newest()
+	h, e := n.healthOf(pod), p.podEvidence(n, pod)
+	e.comparable, e.knownBad = p.takes(n, p.previous) && n.fit.Start, p.knownBad(n)
+	e.registryUnreachable = h.pull == view.PullUnreachable
+	e.haltsRollout = p.Rollout.OnFailure == config.FailurePause && f.confirmed >= p.failureLimit(f)
+	if n.held != nil {
+		return e
+	}
+	ours := p.thisAttempt(n.origin)
+	e.wasAvailable = !h.firstAvailable.IsZero()
+	e.recreated = ours && n.origin.Why == view.Recreate
+	e.alreadyFailing = ours && n.origin.Was == view.WasFailing && n.origin.Why == view.Update && !e.wasAvailable
+	e.cameBack = !h.working() && (p.found(n, Confirmed) != nil || p.experimenting(n, n.origin))
+	e.restorable = p.wayBack(n) != nil
+
+	// Pods that the kubelet rejects come and go, and none gets as old as the deadline.
+	if rejected := n.memo.Replace.Setback == Rejected; rejected && !h.working() {
+		e.noRoom, e.overdue = true, p.overdue(n.memo.Down)
+	}
+	if pod == nil && n.memo.Fill.quota && e.restorable {
+		e.noRoom = !p.target.demand.WithinQuotaOf(p.wayBack(n).demand)
+	}
+	return e
+}
+
+func (p *planner) experimentEvidence(n *nodeState, pod *view.Pod, origin *view.Origin, f *fleet) evidence {
+	h, e := n.healthOf(pod), p.podEvidence(n, pod)
+	e.noRoom = e.noRoom || p.restoreEnded(n, origin)
+	e.registryUnreachable = origin.Cause == view.PullFailed
+	e.stumbled, e.repeated = h.stumbled, origin.Restores > 1
+	steadyAt := view.Latest(h.firstAvailable, h.lastCrash).Add(p.steadyAfter(origin))
+	switch e.steady = p.available(n, pod) && p.timers.passed(steadyAt); {
+	// A pod that is neither steady nor overdue must not hold up other experiments for ever.
+	case !e.steady:
+		e.overdue = e.overdue || p.overdue(view.Latest(origin.At, p.Record.Clock).Add(2*p.deadline()+p.MinReady))
+	case origin.Controls > 0:
+		e.controls = p.checkControls(f, n, origin, steadyAt)
+	}
+	return e
+}
+
+// restoreEnded reports whether the kubelet keeps ending the pods of a restore. One eviction says nothing about the node.
+func (p *planner) restoreEnded(n *nodeState, origin *view.Origin) bool {
+	return n.memo.endedRestores >= vanishings && n.memo.restoreAt.Equal(origin.At)
+}
+
+// refusal returns the tries with the target that admission refuses on the node, or nil.
+func (p *planner) refusal(n *nodeState) *Tries {
+	for _, t := range []*Tries{&n.memo.Replace, &n.memo.Fill} {
+		if t.Setback == Refused && t.Revision == p.target.ID {
+			return t
+		}
+	}
+	return nil
+}
+
+func (p *planner) refusalEvidence(n *nodeState) evidence {
+	return evidence{
+		skipped: p.found(n, Skipped) != nil, nodeDown: n.Node.Dead,
+		overdue: p.overdue(p.refusal(n).refusedSince), comparable: p.takes(n, p.previous), refusedAlone: n.memo.refusedAlone,
+	}
+}
+
+// takes reports whether a pod of the revision, which may be nil, can start on the node now.
+func (p *planner) takes(n *nodeState, revision *Revision) bool {
+	return revision != nil && p.open(revision).Check(&n.Node.Node).Start
+}
+
+// diagnose says what a node's new pod is waiting for, in the words of whoever holds it up.
+func (p *planner) diagnose(n *nodeState) Note {
+	pod := n.newest()
+	switch tries := &n.memo.Replace; {
+	case n.Node.Dead && n.origin != nil && n.origin.Was == view.WasFailing:
+		return n.noting(ReasonNodeNotReady, "the node is not Ready")
+	case n.Node.Dead:
+		return n.noting(ReasonNodeDied, "the node stopped being Ready after its pod was replaced")
+	case n.held == nil && !p.runs(pod, p.target) && tries.Setback != NoSetback && !p.restored(n.origin):
+		return n.noting(Reason(tries.Setback), tries.Message)
+	case pod == nil && n.memo.Fill.Setback != NoSetback:
+		return n.noting(Reason(Refused), n.memo.Fill.Message)
+	case n.awaitsStop(pod) && !n.healthOf(pod).working():
+		return n.noting(ReasonOldPodStopping, "the old pod is still stopping")
+	case pod == nil:
+		return n.noting(ReasonPodMissing, "no pod has been created")
+	case pod.Trouble != view.NoTrouble:
+		return n.noting(Reason(pod.Trouble), pod.Message)
+	case !pod.Bound && !pod.Waits:
+		return n.noting(ReasonPodStarting, "the pod has not been scheduled")
+	case !pod.Ready && tries.Setback == Rejected && p.runs(pod, p.target):
+		return n.noting(Reason(Rejected), tries.Message)
+	case !pod.Ready:
+		return n.noting(ReasonPodStarting, cmp.Or(pod.Message, "the pod is not Ready"))
+	case p.missingDriver(n, pod) != "":
+		return n.noting(ReasonDriverMissing, fmt.Sprintf("the CSI driver %s is not registered", p.missingDriver(n, pod)))
+	default:
+		return n.noting(ReasonPodStarting, "the pod has not been Ready for long enough")
+	}
+}
+
+func (p *planner) failureMessage(n *nodeState) string {
+	return fmt.Sprintf("%s (past the progress deadline of %s)", p.diagnose(n).Message, p.deadline())
+}

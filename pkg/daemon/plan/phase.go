@@ -1,0 +1,144 @@
+package plan
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
+)
+
+// phase turns the stage into what users see.
+func (p *planner) phase(f *fleet, r *Report) (Phase, string) {
+	record := &p.Record
+	now := record.stage()
+	switch {
+	case now == stageHalted:
+		return PhaseFailed, cmp.Or(record.ProvenHalt, record.Failure.Message) +
+			"; go back with `rollout abort`, or fix or `rollout skip` the node and go on with `rollout resume`"
+	case now == stageSettled, now == stageWatching && p.covers(f) && !p.verdictsStuck(f):
+		return p.finalPhase(r)
+	case record.Paused:
+		return PhasePaused, progressMessage(r, "; nothing is replaced or judged during the pause")
+	}
+	if now == stageCanary {
+		switch why := p.promotionNeeded(f, r); {
+		case why == "":
+		case record.Previous != nil && p.mostlyBroken(f):
+			return PhaseWaiting, fmt.Sprintf("most pods of the proven revision %s are failing; `rollout abort` gives up revision %s, so that they are judged again: %s",
+				record.Proven.ID, r.Revision, why)
+		default:
+			return PhaseWaiting, fmt.Sprintf("revision %s waits for `rollout promote`: %s", r.Revision, why)
+		}
+	}
+	if why, stalled := p.stall(f); stalled {
+		return PhaseStalled, progressMessage(r, why) + skippedMessage(r)
+	}
+	switch {
+	case now == stageCanary:
+		return PhaseCanary, progressMessage(r, "")
+	case record.Rejected():
+		return PhaseRollingBack, progressMessage(r, "")
+	default:
+		return PhaseRolling, progressMessage(r, "")
+	}
+}
+
+func (p *planner) finalPhase(r *Report) (Phase, string) {
+	switch {
+	case p.Record.Rejected():
+		return PhaseRolledBack, fmt.Sprintf("back at revision %s: %s", p.Record.Proven.ID, p.Record.Failure.Message)
+	case p.onDelete():
+		return PhaseComplete, fmt.Sprintf("revision %s is stored; under OnDelete, a node gets it when its pod is deleted", r.Revision)
+	}
+	message := fmt.Sprintf("revision %s is on every node that can take it", r.Revision)
+	if p.Record.Paused {
+		message += "; nothing is replaced or judged during the pause"
+	} else if len(r.Blocking) > 0 {
+		message += "; watching " + Summarize(r.Blocking)
+	}
+	return PhaseComplete, message
+}
+
+// progressMessage has the remark before the nodes, since a long message is cut short.
+func progressMessage(r *Report, remark string) string {
+	message := fmt.Sprintf("revision %s is available on %d of %d nodes%s", r.Revision, r.Updated, r.Desired, remark)
+	if r.Joining > 0 {
+		message += fmt.Sprintf("; %d newly joined", r.Joining)
+	}
+	if len(r.Blocking) > 0 {
+		message += "; waiting for " + Summarize(r.Blocking)
+	}
+	return message
+}
+
+// skippedMessage names the skipped nodes, if no other node explains why nothing moves.
+func skippedMessage(r *Report) string {
+	if len(r.Blocking) > 0 || len(r.Skipped) == 0 {
+		return ""
+	}
+	return "; skipped " + Summarize(r.Skipped)
+}
+
+// verdictsStuck reports whether a failing pod waits for an experiment that will not be run.
+func (p *planner) verdictsStuck(f *fleet) bool {
+	return p.experimentsStopped() && slices.ContainsFunc(f.nodes, func(n *nodeState) bool {
+		return n.verdict.action == experiment || n.verdict.action == recreate || n.progress == outdated && !p.Record.Settled
+	})
+}
+
+// stall reports whether the rollout has stopped for a reason that waiting is
+// unlikely to fix. It names the reason if the blocking nodes do not.
+func (p *planner) stall(f *fleet) (why string, stalled bool) {
+	stuck := count(f.nodes, func(n *nodeState) bool {
+		return n.cost != free && (n.verdict.action == report || n.progress == outdated && p.knownBad(n) && p.candidate != nil)
+	})
+	switch {
+	case p.verdictsStuck(f):
+		return fmt.Sprintf("; %d experiments in a row gave no answer, so fix their cause and run `rollout retry`", p.Record.NoAnswers.Count), true
+	case stuck >= f.budget.limit:
+		return "; stuck nodes use the whole budget, and `rollout skip NODE` frees a slot", true
+	case p.Record.Outage:
+		return "; most pods of the previous revision are failing too, so no deadline runs", p.overdue(p.Record.Clock)
+	}
+	last := p.Record.Clock
+	for _, finding := range p.Record.Findings {
+		last = view.Latest(last, finding.Experiment.Add(p.deadline()))
+	}
+	admitted := !slices.ContainsFunc(f.nodes, func(n *nodeState) bool { return n.memo.Replace.notAdmitted() })
+	for _, n := range f.nodes {
+		if p.movesOn(n, admitted) {
+			return "", false
+		}
+		if p.thisAttempt(n.origin) && n.pod != nil && n.origin.Restores == 0 {
+			last = view.Latest(last, n.memo.pod.firstSeen, n.memo.pod.firstAvailable)
+		}
+	}
+	// The rules for a pod that is overdue get a moment to act first.
+	patience := p.deadline() + p.MinReady + roomGrace
+	if p.candidate != nil {
+		patience += p.Rollout.CanarySoak.Duration
+	}
+	if p.candidate == nil && !p.covers(f) && !slices.ContainsFunc(f.nodes, p.awaited) {
+		why = "; it is not complete while most live nodes lack it"
+	}
+	return why, p.timers.lasted(last, patience)
+}
+
+// movesOn reports whether the node is sure to move on by itself, when a deadline passes if not before.
+// Admitted is unset while admission or a quota refuses pods, and so is likely to refuse this node's.
+func (p *planner) movesOn(n *nodeState, admitted bool) bool {
+	origin, _ := p.experimentOn(n)
+	switch pod := n.newest(); {
+	case n.verdict.action == experiment || n.verdict.action == recreate:
+		return !n.memo.restore.notAdmitted() && n.memo.Errors == 0
+	case n.verdict.action == report || p.retrying(n):
+		return false
+	case origin != nil || n.Busy == Restore:
+		return n.memo.Errors == 0
+	case n.planned && n.progress == outdated || n.Busy.Rolls():
+		return admitted && n.memo.Errors == 0 && n.memo.Replace.Setback == NoSetback && !p.restored(n.origin)
+	default:
+		return n.progress == updating && p.runs(pod, p.target) && pod.Origin != nil && pod.Origin.Restores == 0
+	}
+}

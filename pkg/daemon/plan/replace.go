@@ -1,0 +1,225 @@
+package plan
+
+import (
+	"slices"
+	"time"
+
+	appsv1 "k8s.io/api/apps/v1"
+
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
+)
+
+// mayReplace reports whether pods may be replaced at all. Half-replaced ones are finished in any case.
+func (p *planner) mayReplace(f *fleet) bool {
+	return !p.onDelete() && !p.Record.Paused && !p.Record.Halted() && p.Stored.Proven && p.Stored.Holder != "" &&
+		(p.candidate == nil || p.shrinkage(f) == "")
+}
+
+// updateNodes starts as many replacements as the stage and the budget allow.
+func (p *planner) updateNodes(f *fleet) {
+	queue, wanted := p.queue(f), len(f.nodes)
+	if p.candidate != nil {
+		c := p.canary(f)
+		queue, wanted = c.choices, c.wanted-len(c.nodes)
+	}
+	budget, mends := f.budget, p.mendsAllowed(f)
+	for _, n := range queue {
+		if wanted <= 0 {
+			break
+		}
+		was := p.stateOf(n)
+		switch purpose := p.method(n, was); {
+		// Nodes that were set aside are still tried, and end the stop if they succeed.
+		case p.experimentsStopped() && !p.Record.Settled && purpose != Mend && n.progress == outdated && n.cost == free:
+		case !p.due(n, was):
+			// Another node must not become the canary while this one, already harmed, waits for its turn.
+			if p.candidate != nil && n.rank == alreadyHarmed {
+				wanted--
+			}
+		// The node stays in the budget, but has nothing to lose now that the target is known to work.
+		case purpose == Replace && n.cost == down && p.candidate == nil && len(f.by[updated]) > 0 && p.broken(n):
+			p.update(n, purpose, was)
+		case purpose == Mend && (mends > 0 || p.candidate != nil), purpose != Mend && budget.take(n, purpose):
+			if wanted--; purpose == Mend {
+				mends--
+			}
+			p.update(n, purpose, was)
+		}
+	}
+	if p.candidate == nil {
+		p.drop(f)
+	}
+}
+
+// mendsAllowed is how many failing pods may be replaced outside the budget. Until
+// the target is available somewhere, they may be failing in an outage that would
+// hide a bad release, so only a few are replaced in each deadline.
+func (p *planner) mendsAllowed(f *fleet) int {
+	if len(f.by[updated]) > 0 {
+		return len(f.nodes)
+	}
+	return f.budget.limit - count(f.nodes, func(n *nodeState) bool {
+		mended := p.thisAttempt(n.origin) && !tookPod(n.origin) && p.runs(n.pod, p.target)
+		return n.Busy == Mend || mended && !n.Node.Dead && !p.timers.lasted(n.memo.pod.firstSeen, p.deadline())
+	})
+}
+
+// stateOf says what the node has to lose.
+func (p *planner) stateOf(n *nodeState) view.PodState {
+	h := &n.memo.pod
+	switch {
+	case n.pod == nil:
+		return view.WasAbsent
+	case n.Node.Dead:
+		return view.WasFailing
+	case p.owesPod(n) && !p.available(n, n.pod):
+		return n.origin.Was
+	case n.pod.Ready:
+		return view.WasReady
+	case p.knownBad(n):
+		return view.WasFailing
+	case h.wasReady && !p.broken(n):
+		return view.WasUnready
+	case h.wasReady || n.pod.Trouble != view.NoTrouble || p.Now.Sub(n.pod.CreationTimestamp.Time) > p.deadline():
+		return view.WasFailing
+	default:
+		return view.WasAbsent
+	}
+}
+
+func (p *planner) method(n *nodeState, was view.PodState) Purpose {
+	switch {
+	case was == view.WasFailing || was == view.WasAbsent:
+		return Mend
+	case p.surges() && !p.fallsBack(n) && (n.pod.Ready || !p.owesPod(n)):
+		return Surge
+	default:
+		return Replace
+	}
+}
+
+// nextTry is when the back-off of the node's last try ends.
+func (p *planner) nextTry(n *nodeState) time.Time {
+	// A surge that found no room goes on without surge at once.
+	if tries := &n.memo.Replace; tries.Setback != NoRoom || tries.quota || !p.fallsBack(n) {
+		return tries.Next
+	}
+	return time.Time{}
+}
+
+// due reports whether nothing but the budget keeps a node from being updated now.
+func (p *planner) due(n *nodeState, was view.PodState) bool {
+	_, hashed := n.pod.Labels[appsv1.ControllerRevisionHashLabelKey]
+	switch {
+	case !p.mayTouch(n) || n.verdict.action != wait:
+		return false
+	// The pod's ControllerRevision may be on its way to our cache.
+	case hashed && p.revisionOf(n.pod) == nil && !p.timers.passed(n.pod.CreationTimestamp.Add(brokenAfter)):
+		return false
+	// A pod that is starting gets a moment to do so, which opens its node sooner.
+	case was == view.WasAbsent && !p.broken(n):
+		return false
+	default:
+		return p.timers.passed(view.Latest(n.retryAt, p.nextTry(n)))
+	}
+}
+
+// mayTouch reports whether the node is free of jobs and of stray pods.
+func (p *planner) mayTouch(n *nodeState) bool {
+	return p.idle(n) && len(n.extra)+len(n.unclaimed) == 0 && n.memo.owed == nil
+}
+
+// update gives a node a pod of the target.
+func (p *planner) update(n *nodeState, purpose Purpose, was view.PodState) {
+	origin := &view.Origin{Why: view.Update, Attempt: p.Record.Since, Was: was, Kept: p.keptBefore(n)}
+	if revision := p.revisionOf(n.pod); revision != nil {
+		origin.Replaced = string(revision.ID)
+	}
+	for _, driver := range n.CSINode.DriversOn(n.Node) {
+		if slices.Contains(p.Drivers, driver) {
+			origin.Drivers = append(origin.Drivers, driver)
+		}
+	}
+	// The pod to go back to is the one that we took, and not one of ours that never worked.
+	if p.owesPod(n) && !p.available(n, n.pod) {
+		origin.Replaced, origin.Kept, origin.Drivers = n.origin.Replaced, n.origin.Kept, n.origin.Drivers
+	}
+	if p.thisAttempt(n.origin) {
+		origin.Restores = n.origin.Restores
+	}
+	why := "the pod is outdated"
+	switch {
+	case p.candidate != nil:
+		why = "canary"
+	case !n.pod.Ready:
+		why = "the pod is outdated and not Ready"
+	}
+	if purpose == Surge {
+		p.start(n, purpose, why, p.heldPod(p.target, origin))
+	} else {
+		p.replace(n, purpose, why, p.heldPod(p.target, origin))
+	}
+}
+
+// keptBefore reports whether the node is behind the previous revision because that failed there or did not fit.
+func (p *planner) keptBefore(n *nodeState) bool {
+	confirmed := slices.ContainsFunc(p.findings[n.Node.UID], func(f Finding) bool { return f.Kind == Confirmed })
+	restored := n.pod.Origin != nil && n.pod.Origin.Why == view.Restore
+	return (confirmed || restored) && p.previous != nil && !p.runs(n.pod, p.previous)
+}
+
+func (p *planner) heldPod(revision *Revision, origin *view.Origin) Step {
+	create := p.newPod(Create, revision)
+	create.Held, create.Origin = true, origin
+	return create
+}
+
+// replace puts a new pod in the place of the node's own, without surge. The new
+// pod is created first, so no pod is lost for one that admission refuses. It waits
+// behind our scheduling gate, which handover.go removes when the old pod is gone.
+func (p *planner) replace(n *nodeState, purpose Purpose, why string, create Step) {
+	if create.Waits = true; n.pod == nil {
+		p.start(n, purpose, why, create, handOver(nil))
+		return
+	}
+	stop := remove(n.pod)
+	if !n.pod.Ready {
+		stop = removeFailing(n.pod)
+	}
+	// An unbound pod is gone at once, and the built-in controller creates another. Of
+	// two unbound pods it keeps the older, by timestamps that have whole seconds.
+	if !n.pod.Bound && p.Builtin {
+		stop.Pause = time.Second
+	}
+	// Under a full quota the old pod may go first if the new one needs no more, or if
+	// it is a failing pod that is being taken back. If the built-in controller is
+	// then to fill the node, it must not do so from an older template.
+	old := p.revisionOf(n.pod)
+	takenBack := old != nil && !n.memo.pod.working() && (create.Origin.Why == view.Restore || p.Record.wasRolledBack(old.ID))
+	create.Deferrable = p.Stored.Observed && (takenBack || old != nil && create.Revision.demand.WithinQuotaOf(old.demand))
+	p.start(n, purpose, why, create, stop, handOver(nil))
+}
+
+// drop deletes the old pods of nodes that the new template does not tolerate:
+// an available one only while more pods are available than can be expected.
+func (p *planner) drop(f *fleet) {
+	spare := 0
+	for _, n := range f.nodes {
+		switch serves := (p.available(n, n.pod) || p.available(n, n.held)) && (n.Busy == Idle || n.Busy == Surge); {
+		case n.progress == dropping && serves:
+			spare++
+		case !serves && !n.Node.Dead && (n.progress == outdated || n.progress == updating || n.progress == restoring):
+			spare--
+		}
+	}
+	for _, n := range f.by[dropping] {
+		switch {
+		case !p.idle(n):
+		case !n.pod.Ready || n.Node.Dead:
+			p.start(n, Drop, n.fit.String(), removeFailing(n.pod))
+		case spare > 0 && p.available(n, n.pod):
+			spare--
+			p.start(n, Drop, n.fit.String(), remove(n.pod))
+		}
+	}
+}

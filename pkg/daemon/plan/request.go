@@ -1,0 +1,70 @@
+package plan
+
+import (
+	"slices"
+	"strings"
+)
+
+// Request is what a rollout subcommand asks of one revision.
+type Request struct {
+	Verb     Verb
+	Revision RevisionID
+	Node     string // for Skip
+	// ID makes sure that a request is acted on once. Without one, a request must be harmless to repeat.
+	ID string
+}
+
+// ParseRequest reads what [Request.String] wrote.
+func ParseRequest(text string) Request {
+	parts := append(strings.SplitN(text, ":", 4), "", "", "")
+	return Request{Verb: Verb(parts[0]), Revision: RevisionID(parts[1]), Node: parts[2], ID: parts[3]}
+}
+
+func (r Request) String() string {
+	parts := []string{string(r.Verb), string(r.Revision)}
+	if r.Node != "" || r.ID != "" {
+		parts = append(parts, r.Node, r.ID)
+	}
+	return strings.Join(parts, ":")
+}
+
+// Verb is the kind of a request.
+type Verb string
+
+// The verbs.
+const (
+	Promote Verb = "promote"
+	Abort   Verb = "abort"
+	Resume  Verb = "resume"
+	Retry   Verb = "retry"
+	Skip    Verb = "skip"
+)
+
+// answerRequest returns the record after a person's request, or nil if that asks for nothing.
+func (p *planner) answerRequest(f *fleet) *Record {
+	r, request := p.Record, p.Stored.Request
+	if request.ID != "" && request.ID == r.Answered {
+		return nil
+	}
+	// A request names its revision, so that it cannot hit a later one.
+	ofTarget := request.Revision == p.target.ID
+	ofRejected := request.Revision == r.Desired.ID && r.Rejected()
+	node := slices.IndexFunc(f.nodes, func(n *nodeState) bool { return n.Name == request.Node })
+	switch {
+	case request.Verb == Promote && (ofTarget && p.candidate != nil || ofRejected && p.candidate == nil):
+		r = r.pardon().promote("by rollout promote", p.Now)
+	case request.Verb == Abort && ofTarget && r.Fallback() != nil:
+		r = r.rollBack("aborted by rollout abort", p.Now)
+	case (request.Verb == Resume || request.Verb == Promote) && ofTarget && r.Halted():
+		r = r.pardon().resume()
+		r.Clock = p.Now
+	case request.Verb == Retry && (ofTarget || ofRejected) && request.ID != "":
+		r = r.retry(request.Revision, p.Now)
+	case request.Verb == Skip && ofTarget && node >= 0 && request.ID != "":
+		r = r.withFinding(p.finding(f.nodes[node], Skipped, "skipped by rollout skip"))
+	default:
+		return nil
+	}
+	r.Answered = request.ID
+	return &r
+}

@@ -1,0 +1,15 @@
+package plan
+
+import "testing"
+
+func TestARequestKeepsItsReleasedForm(t *testing.T) {
+	for text, want := range map[string]Request{
+		"abort:0123":       {Verb: Abort, Revision: "0123"},
+		"retry:0123::x":    {Verb: Retry, Revision: "0123", ID: "x"},
+		"skip:0123:node:x": {Verb: Skip, Revision: "0123", Node: "node", ID: "x"},
+	} {
+		if got := ParseRequest(text); got != want || got.String() != text {
+			t.Errorf("%s: got %+v, which is written %s", text, got, got)
+		}
+	}
+}

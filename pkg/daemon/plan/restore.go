@@ -1,0 +1,183 @@
+package plan
+
+import (
+	"time"
+
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
+)
+
+// restoreNodes carries out the verdicts on pods in trouble.
+func (p *planner) restoreNodes(f *fleet) {
+	var experiments, recreations []*nodeState
+	for _, n := range f.nodes {
+		switch action := n.verdict.action; {
+		case action == wait || !p.mayTouch(n):
+		case action == report && n.held != nil && !n.Node.Dead:
+			p.setBackForLong(n, Unstarted, n.note.Message)
+			p.start(n, Upkeep, n.note.Message, remove(n.held))
+		case action == probe:
+			p.start(n, Probe, "admission still refuses the pod", p.dryRun(n, p.previous), p.dryRun(n, p.target))
+		case action == report || n.held != nil && n.held.Waits || !p.timers.passed(n.memo.restore.Next):
+		case action == restore:
+			p.restore(n)
+		case action == experiment:
+			experiments = append(experiments, n)
+		case action == recreate:
+			recreations = append(recreations, n)
+		}
+	}
+	if !p.experimentsStopped() && len(experiments)+len(recreations) > 0 {
+		p.startRound(f, experiments, recreations)
+	}
+}
+
+// dryRun asks admission about the pod in the form in which it would be created.
+func (p *planner) dryRun(n *nodeState, revision *Revision) Step {
+	step := p.newPod(DryRun, revision)
+	step.Held = n.pod != nil
+	step.Waits = step.Held && !p.surges()
+	return step
+}
+
+// startRound starts a few experiments together, and no more until they have all
+// been read. Half of the failing pods, rounded down, stay as they are, as controls.
+func (p *planner) startRound(f *fleet, experiments, recreations []*nodeState) {
+	limit, running := min(max(fewExperiments, p.failureLimit(f)+1), mostExperiments), 0
+	for _, n := range f.by[restoring] {
+		origin, _ := p.experimentOn(n)
+		if origin != nil && p.Now.Sub(origin.At) > roundOpenFor {
+			return
+		}
+		if origin != nil || n.Busy == Restore {
+			running++
+		}
+	}
+	failing := count(f.nodes, func(n *nodeState) bool { return n.Busy != Restore && p.canControl(n) })
+	experiments = experiments[:max(0, min(len(experiments), limit-running, (failing+running+1)/2-running))]
+	for _, n := range experiments {
+		p.experiment(n, max(0, failing-len(experiments)))
+	}
+	if running > 0 || len(experiments) > 0 {
+		return
+	}
+	for _, n := range recreations[:max(0, min(len(recreations), limit-count(f.nodes, p.onProbation)))] {
+		origin := p.carriedOrigin(n, view.Recreate)
+		p.replace(n, Restore, "a fresh pod may cure it", p.heldPod(p.target, origin))
+	}
+}
+
+// onProbation reports whether the node's pod was recreated, and has yet to show whether that cured it.
+func (p *planner) onProbation(n *nodeState) bool {
+	h := &n.memo.pod
+	cured := h.crashes == 0 && p.timers.lasted(h.workingSince, p.recoveryTime()) || h.working() && p.timers.passed(p.loopEnds(h))
+	return p.thisAttempt(n.origin) && n.origin.Why == view.Recreate && p.runs(n.pod, p.target) && n.progress != setAside && !cured
+}
+
+// carriedOrigin is for a pod that replaces one of the target. It keeps what the node had before the update.
+func (p *planner) carriedOrigin(n *nodeState, why view.Why) *view.Origin {
+	origin := &view.Origin{Why: why, Attempt: p.Record.Since, Was: view.WasAbsent}
+	before := n.origin
+	if n.held != nil {
+		before = n.held.Origin
+	}
+	if p.recentAttempt(before) {
+		origin.Replaced, origin.Kept, origin.Was, origin.Drivers = before.Replaced, before.Kept, before.Was, before.Drivers
+	} else if n.cost != free {
+		origin.Was = view.WasUnready
+	}
+	if p.thisAttempt(before) {
+		origin.Restores = before.Restores
+	}
+	return origin
+}
+
+func (p *planner) restoreOrigin(n *nodeState, cause view.Cause, message string) *view.Origin {
+	origin := p.carriedOrigin(n, view.Restore)
+	origin.At, origin.Cause, origin.Message = p.Now, cause, message
+	origin.Restores++
+	return origin
+}
+
+func (p *planner) experiment(n *nodeState, controls int) {
+	const why = "to see whether the previous revision works there"
+	cause := view.PodFailed
+	if n.healthOf(n.newest()).pull == view.PullUnreachable {
+		cause = view.PullFailed
+	}
+	origin := p.restoreOrigin(n, cause, p.failureMessage(n))
+	origin.Controls = controls
+	create := p.heldPod(p.previousFor(n, origin), origin)
+	if n.held == nil {
+		p.replace(n, Restore, why, create)
+		return
+	}
+	// The old pod still runs, but that proves nothing about starting a pod. The
+	// failed surge pod goes first, so that the node never has three.
+	n.memo.owed = &create
+	p.start(n, Restore, why, removeFailing(n.held))
+}
+
+// restore takes a node back with no new experiment.
+func (p *planner) restore(n *nodeState) {
+	revision, origin := p.previousFor(n, n.origin), n.origin
+	switch confirmed := p.found(n, Confirmed); {
+	case confirmed != nil && p.takes(n, revision):
+		origin = p.restoreOrigin(n, view.FailedBefore, confirmed.Message)
+	// The experiment lost its pod, and goes on with another.
+	case p.experimenting(n, origin) && p.takes(n, revision):
+	case n.memo.Replace.Setback == Rejected:
+		revision, origin = p.wayBack(n), p.restoreOrigin(n, view.PodRejected, n.memo.Replace.Message)
+	default:
+		revision, origin = p.wayBack(n), p.restoreOrigin(n, view.NoRoom, p.diagnose(n).Message)
+	}
+	p.replace(n, Restore, origin.Message, p.heldPod(revision, origin))
+}
+
+// previousFor is the revision that the target is compared with on a node. One that
+// could not run the previous revision is compared with what it had kept instead.
+func (p *planner) previousFor(n *nodeState, origin *view.Origin) *Revision {
+	if p.thisAttempt(origin) && origin.Kept && p.mayReturnTo(n, p.replacedBy(origin)) {
+		return p.replacedBy(origin)
+	}
+	return p.previous
+}
+
+// wayBack is the revision for a node on which the target finds no room, or nil.
+// A full node may be several releases behind, so it gets back what it had.
+func (p *planner) wayBack(n *nodeState) *Revision {
+	// After the watch only a node that is catching up goes back, and none whose pod is evicted some day.
+	if p.thisAttempt(n.origin) && (p.previous != nil || !n.memo.hadTarget) && p.mayReturnTo(n, p.replacedBy(n.origin)) {
+		return p.replacedBy(n.origin)
+	}
+	if p.takes(n, p.previous) {
+		return p.previous
+	}
+	return nil
+}
+
+// replacedBy is the revision that a node ran before we updated it, or nil if that is not known.
+func (p *planner) replacedBy(origin *view.Origin) *Revision {
+	return p.known[RevisionID(origin.Replaced)]
+}
+
+func (p *planner) mayReturnTo(n *nodeState, revision *Revision) bool {
+	return p.takes(n, revision) && p.compare(revision, p.target) == differs && p.Record.trusts(revision.ID)
+}
+
+// holdsWatchOpen reports whether a verdict is on its way for trouble that began before the watch's end.
+func (p *planner) holdsWatchOpen(n *nodeState, end time.Time) bool {
+	h, troubled := p.troubled(n)
+	if troubled && h.working() && p.timers.passed(p.loopEnds(h)) {
+		troubled = false
+	}
+	switch {
+	case n.progress == setAside || n.progress == notMeant:
+		return false
+	case n.progress == restoring || p.onProbation(n):
+		return true
+	default:
+		// We cannot tell since when a pod has been failing that was so when we first saw it.
+		foundFailing := h.troubleSince().Equal(n.memo.firstSeen) && n.newest() != nil && n.newest().CreationTimestamp.Time.Before(end)
+		return troubled && (h.troubleSince().Before(end) || foundFailing)
+	}
+}

@@ -1,0 +1,153 @@
+package plan
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
+)
+
+// nextRecord returns the record's next state, or nil if it stays as it is. Each
+// stage has a function, which returns the record with which the stage ends:
+//
+//	Canary -> Rolling -> Watching -> Settled
+//	   \_________|__________/
+//	             v
+//	  rejected: Rolling, to the previous revision; or Halted
+func (p *planner) nextRecord(f *fleet) *Record {
+	r := p.Record
+	if answered := p.answerRequest(f); answered != nil {
+		return answered
+	}
+	if paused := p.Rollout.Paused || p.Stored.Paused; paused != r.Paused {
+		r.Paused, r.Clock = paused, p.Now
+		return &r
+	}
+	switch r.stage() {
+	case stageCanary:
+		return cmp.Or(p.judgeRelease(f), p.endCanary(f))
+	case stageRolling:
+		return cmp.Or(p.judgeRelease(f), p.endRolling(f))
+	case stageWatching:
+		return cmp.Or(p.judgeRelease(f), p.endWatching(f))
+	case stageSettled:
+		return cmp.Or(p.recordRecoveries(f), p.endSettled())
+	default:
+		return p.endHalted()
+	}
+}
+
+// judgeRelease returns the record after the first of the judgements that changes it, or nil.
+func (p *planner) judgeRelease(f *fleet) *Record {
+	r := p.Record
+	if r.Paused || p.onDelete() {
+		return nil
+	}
+	if outage := p.previous != nil && p.outage(f); outage != r.Outage {
+		r.Outage, r.Clock = outage, p.Now
+		return &r
+	}
+	return cmp.Or(p.rollBackOrHalt(f), p.recordFindings(f), p.recordRecoveries(f))
+}
+
+func (p *planner) endCanary(f *fleet) *Record {
+	r := p.Record
+	// The proven revision is not judged beside a candidate, but its watch runs on, unless it is failing.
+	if r.Previous != nil && p.timers.lasted(r.CompletedAt, p.Rollout.Watch.Duration) && !p.mostlyBroken(f) {
+		return new(r.endWatch())
+	}
+	if r.Paused {
+		return nil
+	}
+	why := p.promotion(f)
+	if why == "" {
+		return nil
+	}
+	promoted := r.promote(why, p.Now)
+	// Added tolerations restart no pod, so the release that is being judged is still the one before.
+	if p.previous == nil && r.Previous != nil && !r.reverts(p.candidate) {
+		promoted.Previous = r.Previous
+	}
+	return &promoted
+}
+
+// mostlyBroken reports whether most live nodes that have a pod have no Ready one.
+func (p *planner) mostlyBroken(f *fleet) bool {
+	pods := filter(f.nodes, func(n *nodeState) bool { return n.pod != nil && !n.Node.Dead })
+	return 2*count(pods, func(n *nodeState) bool { return !n.pod.Ready }) > len(pods)
+}
+
+func (p *planner) endRolling(f *fleet) *Record {
+	switch {
+	case !p.Stored.Proven:
+		return nil
+	case p.onDelete():
+		return new(p.Record.settleOnDelete(p.Now))
+	case slices.ContainsFunc(f.nodes, p.awaited) || !p.covers(f):
+		return nil
+	default:
+		return new(p.Record.settle(keptMessage(f), p.Now))
+	}
+}
+
+// awaited reports whether the rollout cannot end before the node has moved on.
+func (p *planner) awaited(n *nodeState) bool {
+	switch n.progress {
+	case outdated, dropping, restoring:
+		return true
+	case updating:
+		return !p.retrying(n)
+	case updated:
+		return p.compare(p.revisionOf(n.pod), p.target) == patchable || p.onProbation(n)
+	default:
+		return false
+	}
+}
+
+// retrying reports whether the node has a surge pod like one that came to nothing before.
+func (p *planner) retrying(n *nodeState) bool {
+	return n.cost == doubled && (p.knownBad(n) || n.memo.Replace.Setback != NoSetback)
+}
+
+// covers reports whether the target is available on at least half of the live
+// nodes. A release that is not is never complete, whatever each node's excuse.
+func (p *planner) covers(f *fleet) bool {
+	lacking := count(f.nodes, func(n *nodeState) bool {
+		return !n.Node.Dead && n.progress != updated && n.progress != notMeant && n.progress != dropping
+	})
+	runsNowhere := len(f.by[updated]) == 0 && len(f.by[setAside]) > 0
+	return lacking <= len(f.by[updated]) && !runsNowhere
+}
+
+func (p *planner) endWatching(f *fleet) *Record {
+	if p.onDelete() {
+		return new(p.Record.settleOnDelete(p.Now))
+	}
+	end := p.Record.CompletedAt.Add(p.Rollout.Watch.Duration)
+	pending := func(n *nodeState) bool { return p.holdsWatchOpen(n, end) }
+	// The watch does not end on a release that most nodes lack, or before a verdict that is on its way.
+	if !p.timers.passed(end) || p.Rollout.Watch.Duration > 0 && (!p.covers(f) || p.previous != nil && slices.ContainsFunc(f.nodes, pending)) {
+		return nil
+	}
+	return new(p.Record.endWatch())
+}
+
+// endSettled follows a change of the manifest's strategy.
+func (p *planner) endSettled() *Record {
+	switch r := p.Record; {
+	case p.onDelete() == r.OnDelete:
+		return nil
+	case p.onDelete():
+		return new(r.settleOnDelete(p.Now))
+	default:
+		return new(r.reopen(p.Now))
+	}
+}
+
+// endHalted lets the experiments decide once onFailure is no longer pause.
+func (p *planner) endHalted() *Record {
+	if p.Rollout.OnFailure == config.FailurePause {
+		return nil
+	}
+	return new(p.Record.resume())
+}

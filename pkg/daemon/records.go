@@ -1,0 +1,180 @@
+package daemon
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/utils/ptr"
+
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/patch"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/state"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon/plan"
+)
+
+// recordKeeper stores one DaemonSet's record, and takes changes of the template into it.
+type recordKeeper struct {
+	*scope
+	object *daemonSetObject
+	// current is the stored record, which nobody else writes. It is nil until it has been read.
+	current *plan.Record
+
+	// source is the hash of manifest, which is kept so that it is computed once.
+	manifest *appsv1.DaemonSet
+	source   string
+}
+
+// Records reads the records of a state. One that cannot be read is left out, so
+// that its DaemonSet is adopted again as it runs.
+func Records(s *state.State) map[config.Key]plan.Record {
+	records := map[config.Key]plan.Record{}
+	for key, stored := range s.Records {
+		if record := readRecord(stored); record != nil {
+			records[key] = *record
+		}
+	}
+	return records
+}
+
+func readRecord(stored state.Record) *plan.Record {
+	var record plan.Record
+	if json.Unmarshal(stored.JSON(), &record) != nil || record.Desired == nil || record.Proven == nil {
+		return nil
+	}
+	return &record
+}
+
+func (k *recordKeeper) get() (plan.Record, bool) {
+	if stored, found := k.State.Get().Records[k.key]; found && k.current == nil {
+		k.current = readRecord(stored)
+	}
+	return ptr.Deref(k.current, plan.Record{}), k.current != nil
+}
+
+// save stores the record, and announces what has been added to it.
+func (k *recordKeeper) save(ctx context.Context, record plan.Record) error {
+	before, _ := k.get()
+	stored, err := state.NewRecord(patch.JSON(record))
+	if err != nil {
+		return err
+	}
+	if err := k.State.Update(ctx, func(s *state.State) { s.Records[k.key] = stored }); err != nil {
+		return err
+	}
+	k.current = &record
+	for _, finding := range record.Findings {
+		if !slices.Contains(before.Findings, finding) {
+			k.announceFinding(ctx, finding)
+		}
+	}
+	// A record is changed one step at a time, so only its last entry can be new.
+	if last := len(record.History) - 1; last >= 0 && (len(before.History) == 0 || !sameEntry(record.History[last], before.History[len(before.History)-1])) {
+		k.announceEntry(ctx, record.History[last])
+	}
+	return nil
+}
+
+func sameEntry(a, b plan.Entry) bool {
+	return a.Time.Equal(b.Time) && a.Verdict == b.Verdict && a.Revision == b.Revision
+}
+
+// adopt starts the record. What runs is proven, so that no pod restarts.
+func (k *recordKeeper) adopt(ctx context.Context, entry config.DaemonSet) error {
+	if live := k.object.live; live != nil {
+		if err := checkOwnable(live, entry.Manifest, k.ConfigMap); err != nil {
+			return blocker{err}
+		}
+		return k.save(ctx, Adoption(live, time.Now()))
+	}
+	revision, err := Render(ctx, k.Client, entry.Manifest, nil)
+	if err != nil {
+		return err
+	}
+	record := plan.NewRecord(revision, time.Now())
+	record.Source = Source(entry.Manifest)
+	return k.save(ctx, record)
+}
+
+// resolve makes the manifest's template the desired revision, if it has changed.
+func (k *recordKeeper) resolve(ctx context.Context, entry config.DaemonSet) error {
+	if k.manifest != entry.Manifest {
+		k.manifest, k.source = entry.Manifest, Source(entry.Manifest)
+	}
+	record, _ := k.get()
+	if record.Source == k.source {
+		return nil
+	}
+	revision, err := Render(ctx, k.Client, entry.Manifest, k.object.live)
+	if err != nil {
+		return err
+	}
+	record = Propose(record, revision, time.Now())
+	record.Source = k.source
+	return k.save(ctx, record)
+}
+
+// replaceRefusedTemplate lets a new manifest follow a proven template that the apiserver no longer takes.
+func (k *recordKeeper) replaceRefusedTemplate(ctx context.Context, entry config.DaemonSet, storing error) error {
+	switch record, _ := k.get(); {
+	case !refuses(storing) || record.Source == Source(entry.Manifest):
+		return nil
+	case k.object.live == nil:
+		return k.adopt(ctx, entry)
+	default:
+		return k.resolve(ctx, entry)
+	}
+}
+
+// honourRestart starts a release for `kubectl rollout restart`, before the DaemonSet gets its proven template back.
+func (k *recordKeeper) honourRestart(ctx context.Context) error {
+	record, _ := k.get()
+	live := k.object.live
+	if live == nil || !restartedAt(&live.Spec.Template).After(LastRestart(record)) {
+		return nil
+	}
+	// We stored this restart ourselves, and have rolled it back since.
+	if live.Annotations[names.StoredRevision] == string(k.object.reader.template(live).own.ID) {
+		return nil
+	}
+	return k.save(ctx, record.Restart(func(r *plan.Revision) *plan.Revision { return withRestartOf(r, &live.Spec.Template) }, time.Now()))
+}
+
+// announceEntry tells of a turn in a revision's life.
+func (k *recordKeeper) announceEntry(ctx context.Context, entry plan.Entry) {
+	eventType, message := corev1.EventTypeNormal, ""
+	switch entry.Verdict {
+	case plan.Started:
+		message = strings.TrimSpace(fmt.Sprintf("Rolling out revision %s %s", entry.Revision, entry.Message))
+	case plan.Promoted:
+		message = fmt.Sprintf("Promoted revision %s: %s", entry.Revision, entry.Message)
+	case plan.Completed:
+		message = strings.TrimSuffix(fmt.Sprintf("Revision %s is on every node that can take it; %s", entry.Revision, entry.Message), "; ")
+	case plan.Failed:
+		eventType, message = corev1.EventTypeWarning, "Stopped: "+entry.Message
+	case plan.RolledBack:
+		eventType, message = corev1.EventTypeWarning, "Rolling back: "+entry.Message
+	}
+	k.metrics.countVerdict(k.key, entry.Verdict)
+	k.object.event(ctx, eventType, string(entry.Verdict), message)
+}
+
+func (k *recordKeeper) announceFinding(ctx context.Context, f plan.Finding) {
+	k.metrics.countFinding(k.key, f.Kind)
+	switch f.Kind {
+	case plan.Confirmed:
+		k.object.event(ctx, corev1.EventTypeWarning, "FailureConfirmed", fmt.Sprintf("Revision %s failed on node %s, which keeps the previous revision: %s", f.Revision, f.Node, f.Message))
+	case plan.BadNode:
+		k.object.event(ctx, corev1.EventTypeWarning, "BadNode", fmt.Sprintf("The failure of revision %s on node %s is blamed on the node: %s", f.Revision, f.Node, f.Message))
+	case plan.Inconclusive:
+		k.object.event(ctx, corev1.EventTypeNormal, "FailureNotConfirmed", fmt.Sprintf("The failure of revision %s on node %s does not count: %s", f.Revision, f.Node, f.Message))
+	case plan.Skipped:
+		k.object.event(ctx, corev1.EventTypeNormal, "NodeSkipped", fmt.Sprintf("The rollout of revision %s goes on without node %s, by rollout skip", f.Revision, f.Node))
+	}
+}
