@@ -2,11 +2,11 @@
 export CGO_ENABLED = 0
 IMAGE ?= ds-readiness-controller:0.1.0
 ARCH ?= $(shell go env GOARCH)
-SEEDS ?= 20000
+SEEDS ?= 100000
 SEED ?= 1
 ROUNDS ?= 3
 
-.PHONY: help build demo test test-unit simulate fuzz chaos e2e bench lint manifests image
+.PHONY: help build demo test test-unit simulate mutate fuzz chaos e2e bench lint compat manifests image
 
 help: ## List the targets
 	@awk -F':.*## ' '/^[a-z0-9-]+:.*## / {printf "  %-10s %s\n", $$1, $$2}' Makefile
@@ -25,7 +25,10 @@ test-unit: ## Run the tests that need no apiserver
 	go test -vet=off ./cmd/... ./internal/... ./pkg/... ./test/simulation
 
 simulate: ## Simulate SEEDS seeds, starting at SEED
-	go test -vet=off -timeout 0 ./test/simulation -run TestSeeds -seed $(SEED) -seeds $(SEEDS)
+	hack/simulate.sh $(SEED) $(SEEDS)
+
+mutate: ## Break each verdict rule in turn, and check that a test fails
+	hack/mutate.sh
 
 fuzz: ## Fuzz the ConfigMap reader for a minute
 	go test -vet=off ./pkg/config -run '^$$' -fuzz FuzzParse -fuzztime 1m -fuzzminimizetime 20x
@@ -41,6 +44,9 @@ bench: ## Measure against the built-in controller, into dist/ (Linux; 30 minutes
 
 lint: ## Check the code, the chart and the alerts (needs golangci-lint, helm and promtool)
 	hack/lint.sh
+
+compat: ## Check that the exported Go names of each release still work (needs git)
+	hack/compat.sh
 
 manifests: ## Write deploy/*.yaml from the chart (needs helm)
 	hack/manifests.sh
