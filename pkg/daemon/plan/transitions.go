@@ -155,8 +155,12 @@ func (r Record) retry(revision RevisionID, now time.Time) Record {
 	return r.attempt(now).note(r.Target(), Started, "again, by rollout retry", now)
 }
 
-// reopen starts to roll a revision that was stored under OnDelete.
-func (r Record) reopen(now time.Time) Record { return r.attempt(now) }
+// reopen goes on with an attempt that OnDelete had ended. It is the same attempt,
+// so the nodes that have lost their pod to it still use budget.
+func (r Record) reopen(now time.Time) Record {
+	r.Settled, r.OnDelete, r.Clock = false, false, now
+	return r
+}
 
 // settle ends the attempt. The message names the nodes that it left behind.
 func (r Record) settle(message string, now time.Time) Record {
