@@ -121,7 +121,7 @@ func (p *planner) outage(f *fleet) bool {
 		suspect = suspect || troubled
 		h := &n.memo.pod
 		// A pod that is only starting says nothing. Nor does an old one that the rollout has left behind, which might fail for ever.
-		starting := n.pod == nil || !h.wasReady && n.pod.Trouble == view.NoTrouble && !p.broken(n)
+		starting := n.pod == nil || !h.wasReady && n.pod.Trouble == view.NoTrouble && !p.timers.lasted(h.troubleSince(), brokenAfter)
 		leftBehind := !p.runs(n.pod, p.target) && (n.progress == setAside || p.restored(n.origin))
 		if starting || leftBehind || n.Node.Dead || !n.fit.Start || p.knownBad(n) {
 			continue

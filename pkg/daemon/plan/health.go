@@ -46,6 +46,9 @@ type health struct {
 	heldUp bool
 	// stumbled is set if the pod was in visible trouble, or was slow, before it first worked.
 	stumbled bool
+	// outages counts those that have started the pod's deadline again, in its present stretch of trouble.
+	outages  int
+	inOutage bool
 	// lastTrouble is the last stretch of trouble that has ended.
 	lastTrouble struct{ from, to time.Time }
 
@@ -121,7 +124,18 @@ func (p *planner) follow(n *nodeState, pod *view.Pod, known ...health) health {
 		h.unavailableSince, h.loopSince, h.crashes = time.Time{}, time.Time{}, 0
 	}
 	p.endTrouble(n, pod, &h)
+	h.countOutages(p.Record.Outage)
 	return h
+}
+
+func (h *health) countOutages(outage bool) {
+	switch {
+	case h.troubleSince().IsZero():
+		h.outages = 0
+	case outage && !h.inOutage:
+		h.outages++
+	}
+	h.inOutage = outage
 }
 
 // followStart keeps the clock of a pod that is not available, and notes what holds it up.

@@ -98,6 +98,8 @@ func (p *planner) stall(f *fleet) (why string, stalled bool) {
 		return fmt.Sprintf("; %d experiments in a row gave no answer, so fix their cause and run `rollout retry`", p.Record.NoAnswers.Count), true
 	case stuck >= f.budget.limit:
 		return "; stuck nodes use the whole budget, and `rollout skip NODE` frees a slot", true
+	case slices.ContainsFunc(f.nodes, p.deadlineNeverEnds):
+		return "; most pods of the previous revision fail again and again, which keeps starting the deadline again", true
 	case p.Record.Outage:
 		return "; most pods of the previous revision are failing too, so no deadline runs", p.overdue(p.Record.Clock)
 	}
@@ -123,6 +125,14 @@ func (p *planner) stall(f *fleet) (why string, stalled bool) {
 		why = "; it is not complete while most live nodes lack it"
 	}
 	return why, p.timers.lasted(last, patience)
+}
+
+// deadlineNeverEnds reports whether one outage after another puts off the verdict on the node's pod.
+func (p *planner) deadlineNeverEnds(n *nodeState) bool {
+	const tooMany = 3
+	h := n.healthOf(n.newest())
+	awaitsVerdict := n.verdict.action == wait && (n.progress == updating || n.progress == restoring)
+	return awaitsVerdict && h.outages >= tooMany && p.timers.lasted(h.troubleSince(), p.deadline())
 }
 
 // movesOn reports whether the node is sure to move on by itself, when a deadline passes if not before.
