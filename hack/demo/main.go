@@ -63,7 +63,8 @@ func (d *demo) install() {
 	d.ConfigureFiles(d.files)
 	d.Run(d.binary).WaitReady()
 	d.Kubelets.Script(func(pod *corev1.Pod, conduct *tc.Conduct) {
-		if conduct.Start = time.Second; pod.Labels["app"] == "csi" {
+		conduct.Start = time.Second
+		if pod.Labels["app"] == "csi" {
 			conduct.Start = 2 * time.Second
 		}
 	})

@@ -182,14 +182,16 @@ func (p *Promises) podChanged(before, after *corev1.Pod) {
 	here := f.pods[node]
 	f.verdicts.podChanged(node, pod, after == nil)
 	if before == nil {
-		if f.tally.Created++; len(here) == 0 && !p.excused.Has(node) {
+		f.tally.Created++
+		if len(here) == 0 && !p.excused.Has(node) {
 			f.filled = append(f.filled, pod)
 		}
 	}
 	if before != nil && before.DeletionTimestamp == nil && (after == nil || after.DeletionTimestamp != nil) {
 		f.tally.Deleted++
 	}
-	if here[pod.UID] = pod; after == nil {
+	here[pod.UID] = pod
+	if after == nil {
 		delete(here, pod.UID)
 	}
 

@@ -67,12 +67,14 @@ func (v *verdicts) podChanged(node string, pod *corev1.Pod, gone bool) {
 		l.deleted = cmp.Or(l.deleted, now)
 		return
 	}
-	if l.servedLast = Serves(pod); l.servedLast && l.readyAt.IsZero() {
+	l.servedLast = Serves(pod)
+	if l.servedLast && l.readyAt.IsZero() {
 		l.readyAt, l.readyVersion = now, version(pod)
 	}
 	crashing := slices.ContainsFunc(pod.Status.ContainerStatuses, func(s corev1.ContainerStatus) bool { return s.State.Waiting != nil })
 	noRoom := slices.ContainsFunc(pod.Status.Conditions, func(c corev1.PodCondition) bool { return strings.Contains(c.Message, "Insufficient") })
-	if l.failingSince = cmp.Or(l.failingSince, now); !crashing && !noRoom {
+	l.failingSince = cmp.Or(l.failingSince, now)
+	if !crashing && !noRoom {
 		l.failingSince = time.Time{}
 	}
 }

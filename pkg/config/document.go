@@ -168,7 +168,8 @@ func (r *reader) convert(doc *Document) bool {
 		if !r.withinLimits(*doc) {
 			return false
 		}
-		if doc.JSON = bytes.TrimSpace(doc.text); !isJSON {
+		doc.JSON = bytes.TrimSpace(doc.text)
+		if !isJSON {
 			doc.JSON, err = yaml.YAMLToJSON(doc.text)
 		}
 	}
@@ -237,7 +238,8 @@ func (d Document) lineOf(field string) int {
 		for i, child := range node.Content {
 			step := fmt.Sprintf("[%d]", i)
 			if node.Kind == yamlv3.MappingNode {
-				if step = child.Value; i%2 == 1 {
+				step = child.Value
+				if i%2 == 1 {
 					continue
 				}
 			}

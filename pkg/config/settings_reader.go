@@ -162,7 +162,8 @@ func (s setting) text() string {
 
 func oneOf[T ~string](into *T, a, b T) func(setting) {
 	return func(s setting) {
-		if *into = T(s.text()); *into != a && *into != b {
+		*into = T(s.text())
+		if *into != a && *into != b {
 			s.refuse(fmt.Sprintf("unknown value %q", *into), fmt.Sprintf("write %s or %s", a, b))
 		}
 	}
@@ -170,7 +171,8 @@ func oneOf[T ~string](into *T, a, b T) func(setting) {
 
 func boolean(into *bool) func(setting) {
 	return func(s setting) {
-		if *into = s.text() == "true"; !*into && s.text() != "false" {
+		*into = s.text() == "true"
+		if !*into && s.text() != "false" {
 			s.refuse(fmt.Sprintf("unknown value %q", s.text()), "write true or false")
 		}
 	}

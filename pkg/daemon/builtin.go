@@ -29,7 +29,8 @@ const (
 
 // Set makes the mode a flag.
 func (m *BuiltinMode) Set(value string) error {
-	if *m = BuiltinMode(value); *m != BuiltinAuto && *m != BuiltinPresent && *m != BuiltinAbsent {
+	*m = BuiltinMode(value)
+	if *m != BuiltinAuto && *m != BuiltinPresent && *m != BuiltinAbsent {
 		return fmt.Errorf("write %s, %s or %s", BuiltinAuto, BuiltinPresent, BuiltinAbsent)
 	}
 	return nil

@@ -209,7 +209,8 @@ func (o *owner) noteOutcome(ctx context.Context, err error) {
 
 func (o *owner) block(ctx context.Context, message string) error {
 	err := o.State.Update(ctx, func(s *state.State) {
-		if s.Blocked[o.key] = message; message == "" {
+		s.Blocked[o.key] = message
+		if message == "" {
 			delete(s.Blocked, o.key)
 		}
 	})

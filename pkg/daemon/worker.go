@@ -104,7 +104,8 @@ func (w *worker) nextDue() time.Time {
 
 func (w *worker) setBase(base *plan.Snapshot) {
 	before := w.snapshotBase
-	if w.snapshotBase = base; base != nil {
+	w.snapshotBase = base
+	if base != nil {
 		w.wantWhole(time.Now(), before == nil || needsReplan(before, base))
 	}
 }

@@ -148,7 +148,8 @@ func (c *Controller) NamespaceChanged(string) {
 func (c *Controller) Refused(node string, daemonSet config.Key, message string) {
 	key := refusalKey{node, daemonSet}
 	c.mu.Lock()
-	if c.refusals[key] = message; message == "" {
+	c.refusals[key] = message
+	if message == "" {
 		delete(c.refusals, key)
 	}
 	c.mu.Unlock()

@@ -44,7 +44,8 @@ type Required struct {
 
 // Stored fills in what the DaemonSet object says. It may be nil.
 func (r Required) Stored(ds *appsv1.DaemonSet) Required {
-	if r.Known = true; ds != nil {
+	r.Known = true
+	if ds != nil {
 		r.UID, r.Constraints = ds.UID, scheduling.For(&ds.Spec.Template.Spec)
 	}
 	return r

@@ -38,7 +38,8 @@ func (c *Controller) sync(ctx context.Context, name string) {
 	}
 
 	c.mu.Lock()
-	if c.gated[name] = v; !gated {
+	c.gated[name] = v
+	if !gated {
 		delete(c.gated, name)
 	}
 	c.mu.Unlock()

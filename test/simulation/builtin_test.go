@@ -50,7 +50,8 @@ func (w *world) builtinSeesPod(p *pod, gone bool) {
 	b, seen := &p.set.builtin, p.Pod
 	b.podEvents.send(w, func() {
 		pods := slices.DeleteFunc(b.cache[p.node], func(cached *corev1.Pod) bool { return cached.UID == seen.UID })
-		if b.cache[p.node] = pods; !gone {
+		b.cache[p.node] = pods
+		if !gone {
 			b.cache[p.node] = append(pods, seen)
 		}
 		b.dirty.Insert(p.node)
@@ -173,7 +174,8 @@ func (w *world) createAsBuiltin(set *daemonSet, ds *appsv1.DaemonSet, n *node) {
 	})
 	object.Spec.Affinity = daemonutil.ReplaceDaemonSetPodNodeNameNodeAffinity(nil, n.Name)
 	w.requestAsBuiltin(set, func() {
-		if object.Name = fmt.Sprint(object.GenerateName, w.api.version); w.admit(object) == nil {
+		object.Name = fmt.Sprint(object.GenerateName, w.api.version)
+		if w.admit(object) == nil {
 			w.createPod(object, false)
 		} else {
 			w.backOff(set, n)

@@ -107,7 +107,8 @@ func (c *chance) passingFault(set *daemonSet) {
 		c.note("world: the registry is down for %s", time.Until(until))
 		c.faults.registry = until
 	default:
-		if until = time.Now().Add(short); p != nil && p.serving() {
+		until = time.Now().Add(short)
+		if p != nil && p.serving() {
 			c.note("world: %s crashes once, for %s", p.label, short)
 			p.crashedUntil = until
 			c.tendSoon(p)
@@ -201,7 +202,8 @@ func (c *chance) joinAnyNode() {
 	if w.oneIn(8) {
 		taints = append(taints, dedicated)
 	}
-	if c.joined++; w.oneIn(15) {
+	c.joined++
+	if w.oneIn(15) {
 		w.join(fmt.Sprint("n", c.joined), m, taints...) // and never becomes Ready
 	} else {
 		c.joinNode(m, taints...)

@@ -130,7 +130,8 @@ func (w *world) setDead(n *node, dead bool) {
 	}
 	w.note("world: %s dead: %t", n.Name, dead)
 	taints := n.without(notReady.Key, unreachable.Key)
-	if n.dead = dead; dead {
+	n.dead = dead
+	if dead {
 		taints = append(taints, unreachable)
 	}
 	w.setTaints(n, taints)
@@ -171,7 +172,8 @@ func (w *world) updateDrivers(n *node, set *daemonSet) {
 	if stored := w.api.csiNodes.objects[n.Name]; stored != nil {
 		csi.ObjectMeta = stored.ObjectMeta
 	}
-	if n.registered = registered; registered {
+	n.registered = registered
+	if registered {
 		csi.Spec.Drivers = []storagev1.CSINodeDriver{{Name: driver}}
 		n.everRegistered = true
 	}

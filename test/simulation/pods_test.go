@@ -159,10 +159,12 @@ func (w *world) removePod(p *pod) {
 		return
 	}
 	w.note("apiserver: %s is gone", p.label)
-	if p.gone = true; !p.terminal() {
+	p.gone = true
+	if !p.terminal() {
 		w.freeQuota(p)
 	}
-	if p.set.goneAt[p.node] = time.Now(); p.held() {
+	p.set.goneAt[p.node] = time.Now()
+	if p.held() {
 		p.set.heldGoneAt[p.node] = time.Now()
 	}
 	p.set.pods[p.node] = slices.DeleteFunc(slices.Clone(p.set.pods[p.node]), func(other *pod) bool { return other == p })
@@ -327,7 +329,8 @@ func (w *world) report(p *pod, n *node, state condition) {
 		status.StartTime = &now
 	}
 	if waiting, waits := waitingStates[state]; waits {
-		if container.State.Waiting = &waiting; state != crashing {
+		container.State.Waiting = &waiting
+		if state != crashing {
 			status.Phase = corev1.PodPending
 		}
 	}

@@ -57,7 +57,8 @@ func TestSeeds(t *testing.T) {
 	for seed := *firstSeed; seed < *firstSeed+*seeds; seed++ {
 		if w := inBubble(t, seed, playSeed); w.broken != "" {
 			trace := fmt.Sprintf("; -seed=%d -seeds=1 prints its trace", seed)
-			if failures++; *seeds == 1 {
+			failures++
+			if *seeds == 1 {
 				trace = ". Its trace:\n" + w.traceText()
 			}
 			t.Errorf("seed %d: %s%s", seed, w.readable(w.broken), trace)

@@ -111,7 +111,8 @@ func (a *agenda) Pop() any {
 
 func (w *world) at(t time.Time, action func()) {
 	// Without a limit, a controller that never comes to rest would only make the run slow.
-	if w.events++; w.events > 20000*(len(w.nodes)+1) {
+	w.events++
+	if w.events > 20000*(len(w.nodes)+1) {
 		w.breaks("Quiet", "the cluster does not come to rest")
 	}
 	heap.Push(&w.agenda, event{t, w.events, action})

@@ -18,18 +18,21 @@ const (
 	down
 )
 
+// costOf is read from the top: the first case that applies decides.
 func (p *planner) costOf(n *nodeState) cost {
 	switch {
+	// The old pod is being deleted, though the cache may not show it yet.
 	case n.Busy == Replace:
 		return down
 	// After a late hand-over the built-in controller deletes one of two pods, and that may be the one that is Ready.
 	case len(n.extra) > 0 && p.owesPod(n) && !n.Node.Dead:
 		return down
-	case n.progress == notMeant || n.progress == dropping || n.progress == updated || p.found(n, Skipped) != nil:
+	case n.progress == notMeant, n.progress == dropping, n.progress == updated, p.found(n, Skipped) != nil:
 		return free
 	// The node has been tainted or relabelled, so no pod of ours can come.
 	case n.progress == setAside && !n.fit.Start && n.held == nil:
 		return free
+	// An earlier attempt left this pod, and no kubelet is there to remove it.
 	case n.Node.Dead && n.held != nil && !p.thisAttempt(n.held.Origin):
 		return free
 	case n.Busy == Surge || n.surging():
@@ -37,10 +40,13 @@ func (p *planner) costOf(n *nodeState) cost {
 			return down
 		}
 		return doubled
+	// The new pod waits for the old one to go.
 	case n.held != nil && (n.held.Origin == nil || tookPod(n.held.Origin)):
 		return down
+	case p.owesPod(n) && !p.available(n, n.pod):
+		return down
 	// Until an experiment has been read, the release must not go on to another node.
-	case p.owesPod(n) && (n.progress == restoring || !p.available(n, n.pod)):
+	case p.owesPod(n) && n.progress == restoring:
 		return down
 	case p.briefOutage(n):
 		return down
@@ -49,6 +55,7 @@ func (p *planner) costOf(n *nodeState) cost {
 	}
 }
 
+// tookPod reports whether the pod that was replaced was of use to its node.
 func tookPod(origin *view.Origin) bool {
 	return origin.Was == view.WasReady || origin.Was == view.WasUnready
 }
@@ -94,8 +101,10 @@ func (p *planner) briefOutage(n *nodeState) bool {
 type budget struct {
 	limit  int
 	surges bool
-	// used counts the nodes that have a slot, begun those of them whose pod we have replaced, and down those that lack a pod.
-	used, begun, down int
+	// used counts the nodes that have a slot. It can exceed limit, as pods also fail by themselves.
+	used int
+	// Of those nodes, begun counts the ones whose pod we have replaced, and down the ones that lack an available pod.
+	begun, down int
 }
 
 func (p *planner) newBudget(f *fleet) budget {
@@ -114,24 +123,47 @@ func (p *planner) newBudget(f *fleet) budget {
 
 // take reports whether the node's pod may be replaced now, and if so gives the node a slot.
 func (b *budget) take(n *nodeState, purpose Purpose) bool {
-	switch {
-	// This node has a slot already, so replacing its pod adds no outage. It still has
-	// to wait its turn, or a short loss of readiness would restart the whole fleet.
-	case n.cost != free:
-		if b.begun >= b.limit || n.memo.pod.working() && b.used > b.limit || b.surges && purpose == Replace && n.pod.Ready && b.down > 1 {
-			return false
-		}
-	// Under surgeFallback: replace, one node at a time goes without surge.
-	case b.used >= b.limit, b.surges && purpose == Replace && b.down > 0:
+	hasSlot := n.cost != free
+	if hasSlot && !b.mayUseOwnSlot(n, purpose) || !hasSlot && !b.hasFreeSlot(purpose) {
 		return false
-	default:
-		if b.used++; purpose == Replace {
-			b.down++
-		}
 	}
 	b.begun++
+	if !hasSlot {
+		b.used++
+	}
+	if !hasSlot && purpose == Replace {
+		b.down++
+	}
 	return true
 }
+
+func (b *budget) hasFreeSlot(purpose Purpose) bool {
+	if b.fallsBack(purpose) && b.down > 0 {
+		return false
+	}
+	return b.used < b.limit
+}
+
+// mayUseOwnSlot is for a node that uses a slot already, as its pod is not available.
+func (b *budget) mayUseOwnSlot(n *nodeState, purpose Purpose) bool {
+	switch {
+	// It has to wait its turn, or a short loss of readiness would restart the whole fleet.
+	case b.begun >= b.limit:
+		return false
+	// A pod that waits only for minReadySeconds does its work, so deleting it adds an outage.
+	case n.memo.pod.working() && b.used > b.limit:
+		return false
+	// The node is itself among those that are down.
+	case b.fallsBack(purpose) && n.pod.Ready && b.down > 1:
+		return false
+	default:
+		return true
+	}
+}
+
+// fallsBack reports whether a job goes without surge in a surge rollout. Under
+// surgeFallback: replace, one node at a time may do that.
+func (b *budget) fallsBack(purpose Purpose) bool { return b.surges && purpose == Replace }
 
 func (p *planner) surges() bool { return config.Surges(p.Strategy) }
 

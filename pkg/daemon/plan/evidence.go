@@ -1,8 +1,6 @@
 package plan
 
 import (
-	"cmp"
-	"fmt"
 	"time"
 
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
@@ -66,14 +64,22 @@ func (p *planner) overdue(since time.Time) bool {
 func (p *planner) podEvidence(n *nodeState, pod *view.Pod) evidence {
 	h := n.healthOf(pod)
 	e := evidence{
-		skipped: p.found(n, Skipped) != nil, nodeDown: n.Node.Dead,
-		oldPodStopping: n.awaitsStop(pod), oldPodStuck: n.awaitsStop(pod) && p.timers.lasted(n.memo.stoppingSince, p.deadline()),
-		overdue: !h.working() && p.overdue(h.troubleSince()), outage: p.Record.Outage, surging: n.surging(),
+		skipped:        p.found(n, Skipped) != nil,
+		nodeDown:       n.Node.Dead,
+		oldPodStopping: n.awaitsStop(pod),
+		oldPodStuck:    n.awaitsStop(pod) && p.timers.lasted(n.memo.stoppingSince, p.deadline()),
+		overdue:        !h.working() && p.overdue(h.troubleSince()),
+		outage:         p.Record.Outage,
+		surging:        n.surging(),
 	}
 	if pod != nil {
 		e.visibleTrouble = pod.Trouble != view.NoTrouble
 		e.noRoom = p.timers.lasted(h.noRoomSince, roomGrace) || e.overdue && !pod.Bound
-	} else if e.noPod = true; !e.surging {
+		return e
+	}
+	e.noPod = true
+	// A surge pod that is owed has no deadline yet.
+	if !e.surging {
 		e.overdue = p.overdue(n.memo.emptySince)
 	}
 	return e
@@ -85,6 +91,7 @@ func (p *planner) newPodEvidence(n *nodeState, f *fleet) evidence {
 	e.comparable, e.knownBad = p.takes(n, p.previous) && n.fit.Start, p.knownBad(n)
 	e.registryUnreachable = h.pull == view.PullUnreachable
 	e.haltsRollout = p.Rollout.OnFailure == config.FailurePause && f.confirmed >= p.failureLimit(f)
+	// The rest is about a pod that has taken the old one's place.
 	if n.held != nil {
 		return e
 	}
@@ -99,6 +106,7 @@ func (p *planner) newPodEvidence(n *nodeState, f *fleet) evidence {
 	if rejected := n.memo.Replace.Setback == Rejected; rejected && !h.working() {
 		e.noRoom, e.overdue = true, p.overdue(n.memo.Down)
 	}
+	// A full quota is a reason to go back only if the earlier revision needs less of it.
 	if pod == nil && n.memo.Fill.quota && e.restorable {
 		e.noRoom = !p.target.demand.WithinQuotaOf(p.wayBack(n).demand)
 	}
@@ -111,7 +119,8 @@ func (p *planner) experimentEvidence(n *nodeState, pod *view.Pod, origin *view.O
 	e.registryUnreachable = origin.Cause == view.PullFailed
 	e.stumbled, e.repeated = h.stumbled, origin.Restores > 1
 	steadyAt := view.Latest(h.firstAvailable, h.lastCrash).Add(p.steadyAfter(origin))
-	switch e.steady = p.available(n, pod) && p.timers.passed(steadyAt); {
+	e.steady = p.available(n, pod) && p.timers.passed(steadyAt)
+	switch {
 	// A pod that is neither steady nor overdue must not hold up other experiments for ever.
 	case !e.steady:
 		e.overdue = e.overdue || p.overdue(view.Latest(origin.At, p.Record.Clock).Add(2*p.deadline()+p.MinReady))
@@ -123,7 +132,7 @@ func (p *planner) experimentEvidence(n *nodeState, pod *view.Pod, origin *view.O
 
 // restoreEnded reports whether the kubelet keeps ending the pods of a restore. One eviction says nothing about the node.
 func (p *planner) restoreEnded(n *nodeState, origin *view.Origin) bool {
-	return n.memo.endedRestores >= vanishings && n.memo.restoreAt.Equal(origin.At)
+	return n.memo.endedRestores >= mostLostPods && n.memo.restoreAt.Equal(origin.At)
 }
 
 // refusal returns the tries with the target that admission refuses on the node, or nil.
@@ -138,47 +147,15 @@ func (p *planner) refusal(n *nodeState) *Tries {
 
 func (p *planner) refusalEvidence(n *nodeState) evidence {
 	return evidence{
-		skipped: p.found(n, Skipped) != nil, nodeDown: n.Node.Dead,
-		overdue: p.overdue(p.refusal(n).refusedSince), comparable: p.takes(n, p.previous), refusedAlone: n.memo.refusedAlone,
+		skipped:      p.found(n, Skipped) != nil,
+		nodeDown:     n.Node.Dead,
+		overdue:      p.overdue(p.refusal(n).refusedSince),
+		comparable:   p.takes(n, p.previous),
+		refusedAlone: n.memo.refusedAlone,
 	}
 }
 
 // takes reports whether a pod of the revision, which may be nil, can start on the node now.
 func (p *planner) takes(n *nodeState, revision *Revision) bool {
 	return revision != nil && p.open(revision).Check(&n.Node.Node).Start
-}
-
-// diagnose says what a node's new pod is waiting for, in the words of whoever holds it up.
-func (p *planner) diagnose(n *nodeState) Note {
-	pod := n.newest()
-	switch tries := &n.memo.Replace; {
-	case n.Node.Dead && n.origin != nil && n.origin.Was == view.WasFailing:
-		return n.noting(ReasonNodeNotReady, "the node is not Ready")
-	case n.Node.Dead:
-		return n.noting(ReasonNodeDied, "the node stopped being Ready after its pod was replaced")
-	case n.held == nil && !p.runs(pod, p.target) && tries.Setback != NoSetback && !p.restored(n.origin):
-		return n.noting(Reason(tries.Setback), tries.Message)
-	case pod == nil && n.memo.Fill.Setback != NoSetback:
-		return n.noting(Reason(Refused), n.memo.Fill.Message)
-	case n.awaitsStop(pod) && !n.healthOf(pod).working():
-		return n.noting(ReasonOldPodStopping, "the old pod is still stopping")
-	case pod == nil:
-		return n.noting(ReasonPodMissing, "no pod has been created")
-	case pod.Trouble != view.NoTrouble:
-		return n.noting(Reason(pod.Trouble), pod.Message)
-	case !pod.Bound && !pod.Waits:
-		return n.noting(ReasonPodStarting, "the pod has not been scheduled")
-	case !pod.Ready && tries.Setback == Rejected && p.runs(pod, p.target):
-		return n.noting(Reason(Rejected), tries.Message)
-	case !pod.Ready:
-		return n.noting(ReasonPodStarting, cmp.Or(pod.Message, "the pod is not Ready"))
-	case p.missingDriver(n, pod) != "":
-		return n.noting(ReasonDriverMissing, fmt.Sprintf("the CSI driver %s is not registered", p.missingDriver(n, pod)))
-	default:
-		return n.noting(ReasonPodStarting, "the pod has not been Ready for long enough")
-	}
-}
-
-func (p *planner) failureMessage(n *nodeState) string {
-	return fmt.Sprintf("%s (past the progress deadline of %s)", p.diagnose(n).Message, p.deadline())
 }

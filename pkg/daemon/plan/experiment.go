@@ -111,32 +111,6 @@ func (p *planner) checkControls(f *fleet, tested *nodeState, origin *view.Origin
 	}
 }
 
-// outage reports whether new pods are in trouble while most pods of the previous
-// revision, and most pods in all, are failing too.
-func (p *planner) outage(f *fleet) bool {
-	var old, oldFailing, all, allFailing int
-	suspect := false
-	for _, n := range f.nodes {
-		_, troubled := p.troubled(n)
-		suspect = suspect || troubled
-		h := &n.memo.pod
-		// A pod that is only starting says nothing. Nor does an old one that the rollout has left behind, which might fail for ever.
-		starting := n.pod == nil || !h.wasReady && n.pod.Trouble == view.NoTrouble && !p.timers.lasted(h.troubleSince(), brokenAfter)
-		leftBehind := !p.runs(n.pod, p.target) && (n.progress == setAside || p.restored(n.origin))
-		if starting || leftBehind || n.Node.Dead || !n.fit.Start || p.knownBad(n) {
-			continue
-		}
-		failing := 0
-		if !h.working() || h.crashes > 1 && !p.timers.passed(p.loopEnds(h)) {
-			failing = 1
-		}
-		if all, allFailing = all+1, allFailing+failing; !p.runs(n.pod, p.target) && p.runs(n.pod, p.previous) {
-			old, oldFailing = old+1, oldFailing+failing
-		}
-	}
-	return suspect && 2*oldFailing > old && 2*allFailing > all
-}
-
 // experimentsStopped reports whether too many experiments in a row have given no answer.
 func (p *planner) experimentsStopped() bool { return p.Record.NoAnswers.Count >= noAnswerLimit }
 
@@ -193,8 +167,7 @@ func (p *planner) recordRecoveries(f *fleet) *Record {
 	changed := len(r.Findings) < len(p.Record.Findings)
 	for _, n := range f.nodes {
 		bad := p.found(n, BadNode)
-		if bad != nil && p.available(n, n.pod) && n.memo.pod.crashes == 0 && view.EndOfSecond(n.pod.CreationTimestamp.Time).After(bad.Experiment) &&
-			p.timers.lasted(n.memo.pod.workingSince, brokenAfter) {
+		if bad != nil && p.startedPodSince(n, bad.Experiment) {
 			r, changed = r.recovered(*bad), true
 		}
 	}
@@ -202,4 +175,13 @@ func (p *planner) recordRecoveries(f *fleet) *Record {
 		return nil
 	}
 	return &r
+}
+
+// startedPodSince reports whether a pod that was created after a time has proved to work on the node.
+func (p *planner) startedPodSince(n *nodeState, t time.Time) bool {
+	h := &n.memo.pod
+	if !p.available(n, n.pod) || h.crashes > 0 {
+		return false
+	}
+	return view.EndOfSecond(n.pod.CreationTimestamp.Time).After(t) && p.timers.lasted(h.workingSince, brokenAfter)
 }

@@ -38,7 +38,12 @@ func (p *planner) fill(n *nodeState) {
 		p.askWhyEmpty(n)
 		return
 	}
-	if p.Builtin && !p.timers.passed(view.Latest(n.Node.TaintedLate[p.Gate.Taint.Key], p.Stored.Withdrawn).Add(builtinLag)) || !p.timers.passed(n.memo.Fill.Next) {
+	// Until then the node was the built-in controller's to fill, and its create may still be queued.
+	oursSince := view.Latest(n.Node.TaintedLate[p.Gate.Taint.Key], p.Stored.Withdrawn)
+	if p.Builtin && !p.timers.passed(oursSince.Add(builtinLag)) {
+		return
+	}
+	if !p.timers.passed(n.memo.Fill.Next) {
 		return
 	}
 	// A promotion is whole only once the DaemonSet has the template.
@@ -83,7 +88,8 @@ func (p *planner) patch(n *nodeState) {
 	case match == same && p.Stored.Hash != "" && pod.Labels[appsv1.ControllerRevisionHashLabelKey] != p.Stored.Hash:
 		why, step.Labels = "the pod runs the stored template", p.labelsOf(proven)
 	}
-	if (n.gated || p.Gate.Placement == config.PlacementBuiltin) && !scheduling.Tolerates(slices.Concat(pod.Tolerations, step.Tolerations), &p.Gate.Taint) {
+	needsGateToleration := n.gated || p.Gate.Placement == config.PlacementBuiltin
+	if needsGateToleration && !scheduling.Tolerates(slices.Concat(pod.Tolerations, step.Tolerations), &p.Gate.Taint) {
 		step.Tolerations = append(step.Tolerations, p.Gate.Toleration())
 	}
 	if step.Labels != nil || step.Tolerations != nil {

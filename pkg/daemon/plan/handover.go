@@ -59,7 +59,8 @@ func (p *planner) createOwed(n *nodeState) {
 		n.memo.owed, n.memo.owedTried = nil, false
 	case len(n.leaving) == 0:
 		steps := []Step{*owed}
-		if steps[0].Deferrable, steps[0].AwaitsQuota = false, true; owed.Waits {
+		steps[0].Deferrable, steps[0].AwaitsQuota = false, true
+		if owed.Waits {
 			steps = append(steps, handOver(nil))
 		}
 		p.start(n, Upkeep, "the pod before it is gone", steps...)

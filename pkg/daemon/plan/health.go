@@ -17,8 +17,6 @@ const (
 	brokenAfter = 30 * time.Second
 	// roomGrace is how long a pod may be unschedulable before we take its node to be full.
 	roomGrace = 5 * time.Second
-	// driverGrace lets the news reach us that the old pod took its drivers along.
-	driverGrace = 2 * time.Second
 )
 
 // health is what we have seen of one pod. Its times are by our own clock, since
@@ -82,6 +80,11 @@ func (p *planner) loopEnds(h *health) time.Time {
 	return view.Latest(h.lastCrash, h.workingSince).Add(max(p.deadline(), 2*time.Minute))
 }
 
+// outlivedCrashes reports whether the pod has worked for so long that it is in no crash loop.
+func (p *planner) outlivedCrashes(h *health) bool {
+	return h.working() && p.timers.passed(p.loopEnds(h))
+}
+
 // lastReport bounds how long a pod has had its status, for a pod that we see for the first time.
 func (p *planner) lastReport(pod *view.Pod) time.Time {
 	if at := view.EndOfSecond(pod.Reported); !pod.Reported.IsZero() && at.Before(p.Now) {
@@ -128,16 +131,6 @@ func (p *planner) follow(n *nodeState, pod *view.Pod, known ...health) health {
 	return h
 }
 
-func (h *health) countOutages(outage bool) {
-	switch {
-	case h.troubleSince().IsZero():
-		h.outages = 0
-	case outage && !h.inOutage:
-		h.outages++
-	}
-	h.inOutage = outage
-}
-
 // followStart keeps the clock of a pod that is not available, and notes what holds it up.
 func (p *planner) followStart(pod *view.Pod, h *health) {
 	// Between two tries to pull an image, the status may not say what went wrong.
@@ -145,7 +138,8 @@ func (p *planner) followStart(pod *view.Pod, h *health) {
 		h.pull = pod.Pull
 	}
 	wasHeldUp := h.heldUp
-	if h.heldUp = !pod.Bound || h.pull == view.PullUnreachable; wasHeldUp && !h.heldUp || h.unavailableSince.IsZero() {
+	h.heldUp = !pod.Bound || h.pull == view.PullUnreachable
+	if h.unavailableSince.IsZero() || wasHeldUp && !h.heldUp {
 		h.unavailableSince = p.Now
 	}
 	if h.firstAvailable.IsZero() {
@@ -199,38 +193,4 @@ func (p *planner) available(n *nodeState, pod *view.Pod) bool {
 // broken reports whether the node has been without a Ready pod for more than a moment.
 func (p *planner) broken(n *nodeState) bool {
 	return !ready(n.pod) && (p.timers.lasted(n.memo.Down, brokenAfter) || p.timers.lasted(n.memo.pod.troubleSince(), brokenAfter))
-}
-
-// expectedDrivers are the CSI drivers that a pod has to register. A held pod has
-// none, as the old pod's registration would answer for it.
-func (p *planner) expectedDrivers(n *nodeState, pod *view.Pod) []string {
-	switch {
-	case len(p.Drivers) == 0 || pod == n.held:
-		return nil
-	// A joining node has had no drivers, but does not open without them.
-	case n.gated && p.previous != nil && (p.runs(pod, p.target) || p.restored(n.origin)):
-		return p.Drivers
-	case p.recentAttempt(n.origin):
-		return slices.DeleteFunc(slices.Clone(n.origin.Drivers), func(driver string) bool { return !slices.Contains(p.Drivers, driver) })
-	default:
-		return nil
-	}
-}
-
-func (p *planner) bringsDrivers(n *nodeState, pod *view.Pod) bool {
-	return len(p.expectedDrivers(n, pod)) > 0
-}
-
-func (p *planner) missingDriver(n *nodeState, pod *view.Pod) string {
-	for _, driver := range p.expectedDrivers(n, pod) {
-		if !slices.Contains(n.CSINode.DriversOn(n.Node), driver) {
-			return driver
-		}
-	}
-	return ""
-}
-
-// driversInDoubt reports whether the node's drivers may still be those of an old pod that is stopping.
-func (p *planner) driversInDoubt(n *nodeState, pod *view.Pod) bool {
-	return len(n.leaving) > 0 && p.bringsDrivers(n, pod) && !p.timers.lasted(n.memo.stoppingSince, p.deadline())
 }

@@ -102,7 +102,8 @@ func (l *Ledger) set(node string, memo Memo) {
 	if l.memos == nil {
 		l.memos = map[string]Memo{}
 	}
-	if l.memos[node] = memo; memo == (Memo{}) {
+	l.memos[node] = memo
+	if memo == (Memo{}) {
 		delete(l.memos, node)
 	}
 }
@@ -129,7 +130,8 @@ func (l *Ledger) Finish(job Job, outcome Outcome, now time.Time) {
 		memo.Errors, memo.NextWrite = 0, time.Time{}
 	}
 	// Another machine may have taken the node's name meanwhile.
-	if memo.Node = cmp.Or(memo.Node, job.NodeUID); memo.Node == job.NodeUID && outcome.Tried {
+	memo.Node = cmp.Or(memo.Node, job.NodeUID)
+	if memo.Node == job.NodeUID && outcome.Tried {
 		memo.noteTry(job, &outcome, now)
 	}
 	l.set(job.Node, memo)
@@ -156,8 +158,11 @@ func (m *Memo) noteTry(job Job, outcome *Outcome, now time.Time) {
 			m.Replace.Setback, m.Replace.Message = before.Setback, before.Message
 		}
 	}
-	if create.Waits && outcome.Refusal == NoSetback && (outcome.Steps > 1 || len(outcome.Deleted) > 0) {
-		if m.origin = create.Origin; outcome.Deferred {
+	// The new pod may be gone before a snapshot shows it, and the node must still use its slot.
+	tookOldPod := outcome.Steps > 1 || len(outcome.Deleted) > 0
+	if create.Waits && outcome.Refusal == NoSetback && tookOldPod {
+		m.origin = create.Origin
+		if outcome.Deferred {
 			m.owed = &create
 		}
 	}
@@ -168,7 +173,8 @@ func (m *Memo) noteProbe(outcome *Outcome, now time.Time) {
 		return
 	}
 	previousAdmitted := outcome.Steps > 0
-	if m.refusedAlone = previousAdmitted && outcome.Refusal == Refused; m.refusedAlone {
+	m.refusedAlone = previousAdmitted && outcome.Refusal == Refused
+	if m.refusedAlone {
 		return
 	}
 	// The refusal has ended, or is not the release's own. Its deadline starts again.

@@ -34,7 +34,8 @@ func (p *planner) compare(r, target *Revision) match {
 		return differs
 	}
 	for _, has := range r.Template.Spec.Tolerations {
-		if has.Key != p.Gate.Taint.Key && !slices.ContainsFunc(target.Template.Spec.Tolerations, func(t corev1.Toleration) bool { return equality.Semantic.DeepEqual(t, has) }) {
+		equal := func(t corev1.Toleration) bool { return equality.Semantic.DeepEqual(t, has) }
+		if has.Key != p.Gate.Taint.Key && !slices.ContainsFunc(target.Template.Spec.Tolerations, equal) {
 			return differs
 		}
 	}

@@ -2,7 +2,6 @@ package plan
 
 import (
 	"cmp"
-	"slices"
 	"time"
 
 	"k8s.io/apimachinery/pkg/types"
@@ -114,6 +113,7 @@ func (p *planner) setBackForLong(n *nodeState, setback Setback, message string) 
 	p.setBack(n, setback, message, p.catchUpAfter(n.memo.losses))
 }
 
+// updateMemo brings the node's memo up to date with the snapshot.
 func (p *planner) updateMemo(n *nodeState) {
 	m := &n.memo
 	if n.Node == nil || m.Node != n.Node.UID {
@@ -125,28 +125,42 @@ func (p *planner) updateMemo(n *nodeState) {
 		}
 		return
 	}
-	firstSight := m.firstSeen.IsZero()
-	m.firstSeen = cmp.Or(m.firstSeen, p.Now)
-	if m.Node = n.Node.UID; !m.attempt.Equal(p.Record.Since) {
+	if m.firstSeen.IsZero() {
+		m.Node, m.firstSeen = n.Node.UID, p.Now
+		if n.pod != nil {
+			m.Down = p.lastReport(n.pod)
+		}
+	}
+	if !m.attempt.Equal(p.Record.Since) {
 		m.Replace, m.attemptMemo = Tries{}, attemptMemo{attempt: p.Record.Since}
 	}
-	p.noteEndedPods(n)
+	p.noteEndedPod(n)
 	p.followOrigin(n)
+	// A pod that was held may be the node's own by now.
 	m.pod, m.held = p.follow(n, n.pod, m.pod, m.held), p.follow(n, n.held, m.held)
-
-	m.hadTarget = m.hadTarget || !m.pod.firstAvailable.IsZero() && p.runs(n.pod, p.target)
-
-	alive := !n.Node.Dead
-	if firstSight && n.pod != nil {
-		m.Down = p.lastReport(n.pod)
+	if !m.pod.firstAvailable.IsZero() && p.runs(n.pod, p.target) {
+		m.hadTarget = true
 	}
-	m.Down = since(m.Down, alive && !ready(n.pod) && (n.pod != nil || p.provenMeant.Check(&n.Node.Node).Start), p.Now)
+	p.followNode(n)
+	p.noteHandOver(n)
+	p.forgetOldTries(n)
+}
+
+// followNode keeps the times since which the node has been in each of its states.
+func (p *planner) followNode(n *nodeState) {
+	m, node, alive := &n.memo, &n.Node.Node, !n.Node.Dead
+	isDown := alive && !ready(n.pod) && (n.pod != nil || p.provenMeant.Check(node).Start)
+	isEmpty := alive && n.newest() == nil && len(n.leaving) == 0 && p.provenOpen.Check(node).Start
+	m.Down = since(m.Down, isDown, p.Now)
+	m.emptySince = since(m.emptySince, isEmpty, p.Now)
 	m.notReadySince = since(m.notReadySince, n.Node.Dead && !n.Node.Silent, p.Now)
 	m.stoppingSince = since(m.stoppingSince, alive && len(n.leaving) > 0, p.Now)
 	m.unclaimedSince = since(m.unclaimedSince, len(n.unclaimed) > 0, p.Now)
-	m.emptySince = since(m.emptySince, alive && n.pod == nil && n.held == nil && len(n.leaving) == 0 && p.provenOpen.Check(&n.Node.Node).Start, p.Now)
-	p.noteHandOver(n)
+}
 
+// forgetOldTries forgets the tries that have ended well, and those with a revision that is no longer wanted.
+func (p *planner) forgetOldTries(n *nodeState) {
+	m := &n.memo
 	if m.Fill.Revision != p.Record.Proven.ID || ready(n.pod) {
 		m.Fill = Tries{}
 	}
@@ -156,54 +170,7 @@ func (p *planner) updateMemo(n *nodeState) {
 	if m.Replace.Revision != p.target.ID || ready(n.pod) && p.runs(n.pod, p.target) {
 		m.Replace = Tries{}
 	}
-	m.refusedAlone = m.refusedAlone && (m.Fill.Setback == Refused || m.Replace.Setback == Refused)
-}
-
-// vanishings is how often a pod that is removed is put on the same node again, before we give up there.
-const vanishings = 3
-
-// followOrigin keeps a pod's origin for its successor. The built-in controller
-// replaces a pod that is evicted, and knows nothing of what we took from the node.
-func (p *planner) followOrigin(n *nodeState) {
-	m := &n.memo
-	for _, pod := range n.Pods {
-		if m.origin == nil && pod.Controller.UID == p.Stored.UID {
-			m.origin = pod.Origin
-		}
-	}
-	if n.origin = m.origin; n.pod == nil {
-		return
-	}
-	if n.origin = cmp.Or(n.pod.Origin, m.origin); n.pod.UID == m.pod.pod {
-		return
-	}
-	m.origin = n.origin
-	vanished := n.pod.Origin == nil && p.thisAttempt(m.origin) && m.origin.Why != view.Restore && !p.runs(n.pod, p.target)
-	if vanished && m.Replace.Setback == NoSetback {
-		if m.losses++; m.losses >= vanishings {
-			p.setBack(n, Rejected, "the new pod was removed each time, before it was available", p.catchUpAfter(m.losses-vanishings+1))
-		}
-	}
-}
-
-// noteEndedPods takes note of pods that the kubelet rejected or evicted. Held ones are left to [planner.clear].
-func (p *planner) noteEndedPods(n *nodeState) {
-	m, pod := &n.memo, n.memo.ended
-	if i := slices.IndexFunc(n.ended, func(pod *view.Pod) bool { return !pod.Held(p.Stored.Name) }); i >= 0 && (pod == nil || pod.UID == m.noted) {
-		pod = n.ended[i]
-	}
-	if m.ended = nil; pod == nil || pod.UID == m.noted || pod.Controller.UID != p.Stored.UID {
-		return
-	}
-	switch m.noted = pod.UID; {
-	// A node that shuts down ends all its pods.
-	case n.Node.Dead:
-	case p.runs(pod, p.target):
-		m.hadTarget = m.hadTarget || pod.WasReady
-		p.setBackForLong(n, Rejected, pod.Message)
-	case p.restored(pod.Origin) && pod.Origin.At.Equal(m.restoreAt):
-		m.endedRestores++
-	case p.restored(pod.Origin):
-		m.endedRestores, m.restoreAt = 1, pod.Origin.At
+	if m.Fill.Setback != Refused && m.Replace.Setback != Refused {
+		m.refusedAlone = false
 	}
 }

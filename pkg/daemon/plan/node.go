@@ -68,7 +68,8 @@ func (p *planner) sortPod(n *nodeState, pod *view.Pod) {
 			n.leaving = append(n.leaving, pod)
 		}
 	case !held && (!owned || !selected):
-		if n.unclaimed = append(n.unclaimed, pod); selected && !pod.Terminal() {
+		n.unclaimed = append(n.unclaimed, pod)
+		if selected && !pod.Terminal() {
 			n.keepBest(&n.pod, pod)
 		}
 	case pod.Terminal():

@@ -127,14 +127,6 @@ func (p *planner) stall(f *fleet) (why string, stalled bool) {
 	return why, p.timers.lasted(last, patience)
 }
 
-// deadlineNeverEnds reports whether one outage after another puts off the verdict on the node's pod.
-func (p *planner) deadlineNeverEnds(n *nodeState) bool {
-	const tooMany = 3
-	h := n.healthOf(n.newest())
-	awaitsVerdict := n.verdict.action == wait && (n.progress == updating || n.progress == restoring)
-	return awaitsVerdict && h.outages >= tooMany && p.timers.lasted(h.troubleSince(), p.deadline())
-}
-
 // movesOn reports whether the node is sure to move on by itself, when a deadline passes if not before.
 // Admitted is unset while admission or a quota refuses pods, and so is likely to refuse this node's.
 func (p *planner) movesOn(n *nodeState, admitted bool) bool {

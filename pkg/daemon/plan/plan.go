@@ -120,7 +120,8 @@ func Decide(snapshot Snapshot) Plan {
 	var plan Plan
 	if p.Whole {
 		f := p.assess(nodes)
-		if plan.Record = p.nextRecord(f); plan.Record == nil && p.mayReplace(f) {
+		plan.Record = p.nextRecord(f)
+		if plan.Record == nil && p.mayReplace(f) {
 			p.restoreNodes(f)
 			p.updateNodes(f)
 		}

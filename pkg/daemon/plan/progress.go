@@ -54,7 +54,8 @@ type fleet struct {
 func (p *planner) assess(nodes []*nodeState) *fleet {
 	f := &fleet{nodes: filter(nodes, func(n *nodeState) bool { return n.Node != nil }), confirmed: len(p.Record.confirmedFailures())}
 	for _, n := range f.nodes {
-		if n.fit = p.targetMeant.Check(&n.Node.Node); n.fit.Start {
+		n.fit = p.targetMeant.Check(&n.Node.Node)
+		if n.fit.Start {
 			f.desired++
 		}
 	}
@@ -67,15 +68,18 @@ func (p *planner) assess(nodes []*nodeState) *fleet {
 	return f
 }
 
+// assessNode sets the node's progress and verdict. The first case that applies decides.
 func (p *planner) assessNode(n *nodeState, f *fleet) {
 	hasTarget := p.runs(n.pod, p.target)
+	// A pod of the target that is on the node already may stay where a new one could not start.
+	keepsTarget := hasTarget && n.pod.Bound && n.fit.Stay
 	origin, previousPod := p.experimentOn(n)
 	switch {
 	case n.Busy == Surge || n.Busy == Replace || n.Busy == Mend:
 		n.progress = updating
 	case n.Busy == Restore:
 		n.progress = restoring
-	case n.held == nil && !n.fit.Start && (!hasTarget || !n.pod.Bound || !n.fit.Stay):
+	case n.held == nil && !n.fit.Start && !keepsTarget:
 		p.assessUnfit(n)
 	case n.Node.Dead && !p.thisAttempt(n.origin) && n.held == nil:
 		p.assessLongDead(n)
@@ -134,8 +138,10 @@ func (p *planner) assessLongDead(n *nodeState) {
 	}
 	n.setAside(ReasonNodeNotReady, "the node is not Ready")
 	// The failing pod may be why the node is not Ready, as with a network plugin.
-	if n.pod != nil && !n.pod.Ready && !p.runs(n.pod, p.target) && !n.memo.notReadySince.IsZero() && p.targetOpen.Check(&n.Node.Node).Start &&
-		p.found(n, Skipped) == nil && p.found(n, Confirmed) == nil {
+	oldPodFails := n.pod != nil && !n.pod.Ready && !p.runs(n.pod, p.target)
+	kubeletRuns := !n.memo.notReadySince.IsZero()
+	ruledOut := p.found(n, Skipped) != nil || p.found(n, Confirmed) != nil
+	if oldPodFails && kubeletRuns && !ruledOut && p.targetOpen.Check(&n.Node.Node).Start {
 		n.retryAt = n.memo.notReadySince.Add(brokenAfter)
 	}
 }
@@ -143,7 +149,8 @@ func (p *planner) assessLongDead(n *nodeState) {
 // judge applies a table of rules. Unless they report the node, it has the given progress.
 func (p *planner) judge(n *nodeState, meanwhile progress, rules []rule, e evidence) {
 	applied := firstRule(rules, e)
-	if n.progress, n.verdict, n.rule = meanwhile, applied.verdict, applied.name; n.verdict.action != report {
+	n.progress, n.verdict, n.rule = meanwhile, applied.verdict, applied.name
+	if n.verdict.action != report {
 		return
 	}
 	switch note := p.diagnose(n); {
@@ -169,7 +176,8 @@ func (p *planner) assessNewPod(n *nodeState, f *fleet) {
 	empty := n.newest() == nil
 	// Until the promotion, a node that is no canary waits for a pod of the proven revision.
 	if empty && p.candidate != nil && !p.thisAttempt(n.origin) {
-		if meanwhile = joining; !p.provenMeant.Check(&n.Node.Node).Start {
+		meanwhile = joining
+		if !p.provenMeant.Check(&n.Node.Node).Start {
 			return
 		}
 	}
@@ -182,20 +190,22 @@ func (p *planner) assessNewPod(n *nodeState, f *fleet) {
 	p.judge(n, meanwhile, newPodRules, p.newPodEvidence(n, f))
 }
 
-// assessOldPod is for a node whose pod is of another revision.
+// assessOldPod is for a node whose pod is of another revision. The first case that applies decides.
 func (p *planner) assessOldPod(n *nodeState) {
 	tries, origin := &n.memo.Replace, n.origin
-	restored := p.restored(origin)
+	e := p.podEvidence(n, n.pod)
 	confirmed := p.found(n, Confirmed)
-	fit, tooLarge := p.targetOpen.Check(&n.Node.Node), p.target.demand.Exceeds(n.Node.Status.Allocatable)
-	switch e := p.podEvidence(n, n.pod); {
+	fit := p.targetOpen.Check(&n.Node.Node)
+	tooLarge := p.target.demand.Exceeds(n.Node.Status.Allocatable)
+	switch {
 	case e.skipped:
 		n.verdict = verdict{action: report}
 		p.keep(n, ReasonSkipped, "skipped by rollout skip", time.Time{})
 	// One of nodeRules applies.
-	case e.nodeDown || e.oldPodStuck && n.pod.Waits:
+	case e.nodeDown, e.oldPodStuck && n.pod.Waits:
 		p.judge(n, outdated, newPodRules, e)
-	case restored && !origin.Experiment() && !p.available(n, n.pod) && !e.overdue && !e.noRoom:
+	// The restored pod is still starting.
+	case p.restored(origin) && !origin.Experiment() && !p.available(n, n.pod) && !e.overdue && !e.noRoom:
 		n.progress = restoring
 	case confirmed != nil:
 		p.keep(n, ReasonFailedHere, confirmed.Message, time.Time{})
@@ -203,14 +213,39 @@ func (p *planner) assessOldPod(n *nodeState) {
 		n.setAside(ReasonTainted, fit.String())
 	case tooLarge != "":
 		p.keep(n, ReasonNodeTooSmall, tooLarge, time.Time{})
-	case restored && origin.Cause != view.PodFailed && origin.Cause != view.FailedBefore && !p.knownBad(n) && !tries.notAdmitted():
-		p.keep(n, Reason(origin.Cause), origin.Message, view.Latest(origin.At.Add(p.catchUpAfter(origin.Restores)), p.nextTry(n)))
+	case p.restoredForNow(n):
+		retryAt := view.Latest(origin.At.Add(p.catchUpAfter(origin.Restores)), p.nextTry(n))
+		p.keep(n, Reason(origin.Cause), origin.Message, retryAt)
 	case p.refusal(n) != nil:
 		p.judge(n, outdated, refusalRules, p.refusalEvidence(n))
-	case tries.Setback != NoSetback && !tries.quota && (tries.Setback != NoRoom || !p.fallsBack(n)):
+	case p.backsOff(n):
 		p.keep(n, Reason(tries.Setback), tries.Message, tries.Next)
 	default:
 		n.progress = outdated
+	}
+}
+
+// restoredForNow reports whether the node was restored for a cause that may pass by itself: its room, its kubelet or the registry.
+func (p *planner) restoredForNow(n *nodeState) bool {
+	if !p.restored(n.origin) || p.knownBad(n) || n.memo.Replace.notAdmitted() {
+		return false
+	}
+	return n.origin.Cause != view.PodFailed && n.origin.Cause != view.FailedBefore
+}
+
+// backsOff reports whether the last try came to nothing on this node, so that the rollout goes on without it.
+func (p *planner) backsOff(n *nodeState) bool {
+	switch tries := &n.memo.Replace; {
+	case tries.Setback == NoSetback:
+		return false
+	// Every other node would meet the same quota.
+	case tries.quota:
+		return false
+	// A surge that found no room goes on without surge at once.
+	case tries.Setback == NoRoom && p.fallsBack(n):
+		return false
+	default:
+		return true
 	}
 }
 

@@ -29,26 +29,42 @@ func (p *planner) updateNodes(f *fleet) {
 		}
 		was := p.stateOf(n)
 		switch purpose := p.method(n, was); {
-		// Nodes that were set aside are still tried, and end the stop if they succeed.
-		case p.experimentsStopped() && !p.Record.Settled && purpose != Mend && n.progress == outdated && n.cost == free:
+		case p.waitsForAnswers(n, purpose):
 		case !p.due(n, was):
 			// Another node must not become the canary while this one, already harmed, waits for its turn.
 			if p.candidate != nil && n.rank == alreadyHarmed {
 				wanted--
 			}
-		// The node stays in the budget, but has nothing to lose now that the target is known to work.
-		case purpose == Replace && n.cost == down && p.candidate == nil && len(f.by[updated]) > 0 && p.broken(n):
-			p.update(n, purpose, was)
-		case purpose == Mend && (mends > 0 || p.candidate != nil), purpose != Mend && budget.take(n, purpose):
-			if wanted--; purpose == Mend {
+		case purpose == Mend:
+			if mends > 0 || p.candidate != nil {
 				mends--
+				wanted--
+				p.update(n, purpose, was)
 			}
+		case purpose == Replace && p.hasNothingToLose(n, f):
+			p.update(n, purpose, was)
+		case budget.take(n, purpose):
+			wanted--
 			p.update(n, purpose, was)
 		}
 	}
 	if p.candidate == nil {
 		p.drop(f)
 	}
+}
+
+// waitsForAnswers reports whether the node's pod is spared because experiments
+// have stopped. Nodes that were set aside are still tried, and end the stop if they succeed.
+func (p *planner) waitsForAnswers(n *nodeState, purpose Purpose) bool {
+	untouched := n.progress == outdated && n.cost == free
+	return p.experimentsStopped() && !p.Record.Settled && untouched && purpose != Mend
+}
+
+// hasNothingToLose reports whether a node that uses a slot need not wait for
+// its turn: its pod is broken, and the target is known to work elsewhere.
+func (p *planner) hasNothingToLose(n *nodeState, f *fleet) bool {
+	targetWorks := p.candidate == nil && len(f.by[updated]) > 0
+	return targetWorks && n.cost == down && p.broken(n)
 }
 
 // mendsAllowed is how many failing pods may be replaced outside the budget. Until
@@ -178,7 +194,8 @@ func (p *planner) heldPod(revision *Revision, origin *view.Origin) Step {
 // pod is created first, so no pod is lost for one that admission refuses. It waits
 // behind our scheduling gate, which handover.go removes when the old pod is gone.
 func (p *planner) replace(n *nodeState, purpose Purpose, why string, create Step) {
-	if create.Waits = true; n.pod == nil {
+	create.Waits = true
+	if n.pod == nil {
 		p.start(n, purpose, why, create, handOver(nil))
 		return
 	}
@@ -195,8 +212,10 @@ func (p *planner) replace(n *nodeState, purpose Purpose, why string, create Step
 	// it is a failing pod that is being taken back. If the built-in controller is
 	// then to fill the node, it must not do so from an older template.
 	old := p.revisionOf(n.pod)
-	takenBack := old != nil && !n.memo.pod.working() && (create.Origin.Why == view.Restore || p.Record.wasRolledBack(old.ID))
-	create.Deferrable = p.Stored.Observed && (takenBack || old != nil && create.Revision.demand.WithinQuotaOf(old.demand))
+	if old != nil && p.Stored.Observed {
+		goesBack := create.Origin.Why == view.Restore || p.Record.wasRolledBack(old.ID)
+		create.Deferrable = create.Revision.demand.WithinQuotaOf(old.demand) || goesBack && !n.memo.pod.working()
+	}
 	p.start(n, purpose, why, create, stop, handOver(nil))
 }
 

@@ -1,8 +1,6 @@
 package plan
 
 import (
-	"time"
-
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
 )
 
@@ -42,7 +40,8 @@ func (p *planner) dryRun(n *nodeState, revision *Revision) Step {
 // startRound starts a few experiments together, and no more until they have all
 // been read. Half of the failing pods, rounded down, stay as they are, as controls.
 func (p *planner) startRound(f *fleet, experiments, recreations []*nodeState) {
-	limit, running := min(max(fewExperiments, p.failureLimit(f)+1), mostExperiments), 0
+	limit := min(max(fewExperiments, p.failureLimit(f)+1), mostExperiments)
+	running := 0
 	for _, n := range f.by[restoring] {
 		origin, _ := p.experimentOn(n)
 		if origin != nil && p.Now.Sub(origin.At) > roundOpenFor {
@@ -53,24 +52,28 @@ func (p *planner) startRound(f *fleet, experiments, recreations []*nodeState) {
 		}
 	}
 	failing := count(f.nodes, func(n *nodeState) bool { return n.Busy != Restore && p.canControl(n) })
-	experiments = experiments[:max(0, min(len(experiments), limit-running, (failing+running+1)/2-running))]
+	half := (failing + running + 1) / 2
+	experiments = firstOf(experiments, min(limit, half)-running)
 	for _, n := range experiments {
 		p.experiment(n, max(0, failing-len(experiments)))
 	}
 	if running > 0 || len(experiments) > 0 {
 		return
 	}
-	for _, n := range recreations[:max(0, min(len(recreations), limit-count(f.nodes, p.onProbation)))] {
+	for _, n := range firstOf(recreations, limit-count(f.nodes, p.onProbation)) {
 		origin := p.carriedOrigin(n, view.Recreate)
 		p.replace(n, Restore, "a fresh pod may cure it", p.heldPod(p.target, origin))
 	}
 }
 
+func firstOf(nodes []*nodeState, most int) []*nodeState { return nodes[:max(0, min(len(nodes), most))] }
+
 // onProbation reports whether the node's pod was recreated, and has yet to show whether that cured it.
 func (p *planner) onProbation(n *nodeState) bool {
 	h := &n.memo.pod
-	cured := h.crashes == 0 && p.timers.lasted(h.workingSince, p.recoveryTime()) || h.working() && p.timers.passed(p.loopEnds(h))
-	return p.thisAttempt(n.origin) && n.origin.Why == view.Recreate && p.runs(n.pod, p.target) && n.progress != setAside && !cured
+	cured := h.crashes == 0 && p.timers.lasted(h.workingSince, p.recoveryTime()) || p.outlivedCrashes(h)
+	recreated := p.thisAttempt(n.origin) && n.origin.Why == view.Recreate && p.runs(n.pod, p.target)
+	return recreated && !cured && n.progress != setAside
 }
 
 // carriedOrigin is for a pod that replaces one of the target. It keeps what the node had before the update.
@@ -162,22 +165,4 @@ func (p *planner) replacedBy(origin *view.Origin) *Revision {
 
 func (p *planner) mayReturnTo(n *nodeState, revision *Revision) bool {
 	return p.takes(n, revision) && p.compare(revision, p.target) == differs && p.Record.trusts(revision.ID)
-}
-
-// holdsWatchOpen reports whether a verdict is on its way for trouble that began before the watch's end.
-func (p *planner) holdsWatchOpen(n *nodeState, end time.Time) bool {
-	h, troubled := p.troubled(n)
-	if troubled && h.working() && p.timers.passed(p.loopEnds(h)) {
-		troubled = false
-	}
-	switch {
-	case n.progress == setAside || n.progress == notMeant:
-		return false
-	case n.progress == restoring || p.onProbation(n):
-		return true
-	default:
-		// We cannot tell since when a pod has been failing that was so when we first saw it.
-		foundFailing := h.troubleSince().Equal(n.memo.firstSeen) && n.newest() != nil && n.newest().CreationTimestamp.Time.Before(end)
-		return troubled && (h.troubleSince().Before(end) || foundFailing)
-	}
 }

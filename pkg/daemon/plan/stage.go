@@ -3,6 +3,7 @@ package plan
 import (
 	"cmp"
 	"slices"
+	"time"
 
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
 )
@@ -124,12 +125,22 @@ func (p *planner) endWatching(f *fleet) *Record {
 		return new(p.Record.settleOnDelete(p.Now))
 	}
 	end := p.Record.CompletedAt.Add(p.Rollout.Watch.Duration)
-	pending := func(n *nodeState) bool { return p.holdsWatchOpen(n, end) }
-	// The watch does not end on a release that most nodes lack, or before a verdict that is on its way.
-	if !p.timers.passed(end) || p.Rollout.Watch.Duration > 0 && (!p.covers(f) || p.previous != nil && slices.ContainsFunc(f.nodes, pending)) {
+	if !p.timers.passed(end) || p.watchGoesOn(f, end) {
 		return nil
 	}
 	return new(p.Record.endWatch())
+}
+
+// watchGoesOn reports whether the watch outlasts its time: for a release that most nodes lack, or for a verdict that is on its way.
+func (p *planner) watchGoesOn(f *fleet, end time.Time) bool {
+	switch {
+	case p.Rollout.Watch.Duration == 0:
+		return false
+	case !p.covers(f):
+		return true
+	default:
+		return p.previous != nil && slices.ContainsFunc(f.nodes, func(n *nodeState) bool { return p.holdsWatchOpen(n, end) })
+	}
 }
 
 // endSettled follows a change of the manifest's strategy.
@@ -150,4 +161,22 @@ func (p *planner) endHalted() *Record {
 		return nil
 	}
 	return new(p.Record.resume())
+}
+
+// holdsWatchOpen reports whether a verdict is on its way for trouble that began before the watch's end.
+func (p *planner) holdsWatchOpen(n *nodeState, end time.Time) bool {
+	h, troubled := p.troubled(n)
+	if troubled && p.outlivedCrashes(h) {
+		troubled = false
+	}
+	switch {
+	case n.progress == setAside || n.progress == notMeant:
+		return false
+	case n.progress == restoring || p.onProbation(n):
+		return true
+	default:
+		// We cannot tell since when a pod has been failing that was so when we first saw it.
+		foundFailing := h.troubleSince().Equal(n.memo.firstSeen) && n.newest() != nil && n.newest().CreationTimestamp.Time.Before(end)
+		return troubled && (h.troubleSince().Before(end) || foundFailing)
+	}
 }

@@ -121,7 +121,8 @@ func (r Record) halt(why string, now time.Time) Record {
 
 // resume lifts a halt.
 func (r Record) resume() Record {
-	if r.ProvenHalt = ""; !r.Rejected() {
+	r.ProvenHalt = ""
+	if !r.Rejected() {
 		r.Failure = nil
 	}
 	return r
@@ -165,7 +166,8 @@ func (r Record) reopen(now time.Time) Record {
 // settle ends the attempt. The message names the nodes that it left behind.
 func (r Record) settle(message string, now time.Time) Record {
 	completes := !r.Rejected() || r.Previous != nil && r.CompletedAt.IsZero()
-	if r.Settled = true; r.CompletedAt.IsZero() {
+	r.Settled = true
+	if r.CompletedAt.IsZero() {
 		r.CompletedAt = now
 	}
 	if last := len(r.History) - 1; !completes || last >= 0 && r.History[last].Verdict == Completed {
@@ -183,7 +185,8 @@ func (r Record) settleOnDelete(now time.Time) Record {
 
 // endWatch stops judging the proven revision.
 func (r Record) endWatch() Record {
-	if r.Previous = nil; r.Candidate() == nil {
+	r.Previous = nil
+	if r.Candidate() == nil {
 		r.NoAnswers, r.Outage = NoAnswers{}, false
 	}
 	return r

@@ -120,7 +120,8 @@ func (s *session) asConfigMap(files []file) (cm *corev1.ConfigMap, whole bool, e
 			return nil, false, err
 		}
 		for _, o := range objects {
-			if loose = loose || o.Kind() == "DaemonSet"; o.Kind() == "ConfigMap" {
+			loose = loose || o.Kind() == "DaemonSet"
+			if o.Kind() == "ConfigMap" {
 				candidates = append(candidates, o)
 			}
 		}

@@ -115,7 +115,8 @@ func (im *importer) fromCluster(ctx context.Context, named []string) error {
 		if err != nil {
 			return err
 		}
-		if live = list.Items; len(live) == 0 {
+		live = list.Items
+		if len(live) == 0 {
 			return fmt.Errorf("found no DaemonSet in namespace %s; pass another with -n, or files with -f", im.key.Namespace)
 		}
 	}

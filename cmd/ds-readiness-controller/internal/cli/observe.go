@@ -60,7 +60,8 @@ func (s *session) report(ctx context.Context, in *config.Input, o observed, reco
 	// Before adoption the DaemonSet is not OnDelete yet, and will be.
 	snapshot.Stored.Proven = daemon.Adoption(o.live, time.Now()).Proven.Equal(record.Proven)
 	snapshot.Now, snapshot.Sites, snapshot.Whole = time.Now(), plan.SitesOf(nodes, o.pods), true
-	if snapshot.Drivers = in.DriversOf(o.DaemonSet); len(snapshot.Drivers) > 0 {
+	snapshot.Drivers = in.DriversOf(o.DaemonSet)
+	if len(snapshot.Drivers) > 0 {
 		csiNodes, err := s.csiNodes(ctx)
 		if err != nil {
 			return plan.Report{}, err

@@ -22,7 +22,8 @@ const (
 )
 
 func (f *format) Set(value string) error {
-	if *f = format(value); *f != asJSON && *f != asYAML {
+	*f = format(value)
+	if *f != asJSON && *f != asYAML {
 		return fmt.Errorf("write %s or %s", asJSON, asYAML)
 	}
 	return nil

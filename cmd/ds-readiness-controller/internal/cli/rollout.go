@@ -107,7 +107,8 @@ func (s *session) await(ctx context.Context, named []string, timeout time.Durati
 			continue
 		}
 		news := slices.DeleteFunc(slices.Clone(now), func(st standing) bool { return slices.Contains(last, st) || st.Failed })
-		if last = now; s.format == asText {
+		last = now
+		if s.format == asText {
 			verdict = s.print(news)
 		}
 		if failed := slices.IndexFunc(now, func(st standing) bool { return st.Failed }); failed >= 0 {

@@ -174,7 +174,8 @@ func (s *session) rolloutLine(ctx context.Context, inst installation, ds observe
 	}
 	report, err := s.report(ctx, inst.Input(), ds, record, nodes)
 	line.Revision, line.Updated, line.Desired, line.Kept = report.Revision, report.Updated, report.Desired, report.Kept
-	if line.paused = record.Paused; record.Previous != nil && !record.CompletedAt.IsZero() {
+	line.paused = record.Paused
+	if record.Previous != nil && !record.CompletedAt.IsZero() {
 		line.WatchedUntil = record.CompletedAt.Add(ds.Rollout.Watch.Duration).Truncate(time.Second)
 	}
 	// The words are the controller's, which also knows what it has tried.
