@@ -197,20 +197,27 @@ func (w *world) takeCalls() {
 		w.hear(e)
 	}
 	slices.SortStableFunc(calls, func(a, b *call) int { return cmp.Compare(a.key, b.key) })
-	for _, c := range calls {
-		w.after(w.delay(), func() { w.answer(c) })
+	// Two workers may ask for the same node, in an order that is not the seed's. So like calls share one fate.
+	for len(calls) > 0 {
+		alike := calls[:count(calls, func(c *call) bool { return c.key == calls[0].key })]
+		calls = calls[len(alike):]
+		w.after(w.delay(), func() { w.answer(alike) })
 	}
 }
 
-func (w *world) answer(c *call) {
-	switch failing := w.lasts(w.faults.requests) && w.oneIn(3); {
-	case c.ctx.Err() != nil:
-	case !failing:
-		c.reply <- c.serve()
-	case w.oneIn(2):
-		c.reply <- apierrors.NewInternalError(errors.New("etcd is away"))
-	default:
-		_ = c.serve() // the reply is lost
-		c.reply <- errors.New("connection reset")
+func (w *world) answer(calls []*call) {
+	fails := w.lasts(w.faults.requests) && w.oneIn(3)
+	unserved := fails && w.oneIn(2)
+	for _, c := range calls {
+		switch {
+		case c.ctx.Err() != nil:
+		case !fails:
+			c.reply <- c.serve()
+		case unserved:
+			c.reply <- apierrors.NewInternalError(errors.New("etcd is away"))
+		default:
+			_ = c.serve() // the reply is lost
+			c.reply <- errors.New("connection reset")
+		}
 	}
 }
