@@ -26,6 +26,8 @@ type Origin struct {
 	At      time.Time `json:"at,omitzero"`
 	Cause   Cause     `json:"cause,omitempty"`
 	Message string    `json:"message,omitempty"`
+	// Lasted is the longest time for which the new pod had worked without a break.
+	Lasted time.Duration `json:"lasted,omitempty"`
 	// Controls is how many other new pods were failing then, and were left as they were.
 	Controls int `json:"controls,omitempty"`
 }

@@ -54,6 +54,9 @@ func (w podWriter) do(ctx context.Context, job plan.Job) plan.Outcome {
 			continue
 		}
 		outcome.Failed, outcome.Denied = outcome.Refusal == plan.NoSetback, unauthorized(err)
+		if outcome.Failed && len(outcome.Changed) == 0 {
+			outcome.Error = view.Line(fmt.Sprintf("cannot %s a pod: %v", step.Op, err))
+		}
 		logger := klog.FromContext(ctx)
 		if len(outcome.Changed) > 0 || outcome.Denied || outcome.Refusal != plan.NoSetback || ctx.Err() != nil {
 			logger.V(1).Info("A write did not go through", "node", job.Node, "step", step, "err", err)

@@ -70,7 +70,9 @@ func (k *recordKeeper) save(ctx context.Context, record plan.Record) error {
 	}
 	k.current = &record
 	for _, finding := range record.Findings {
-		if !slices.Contains(before.Findings, finding) {
+		// A revision that only adds tolerations takes over the failures of the one before.
+		inherited := finding.Kind == plan.Confirmed && record.Proven.ID != before.Proven.ID
+		if !inherited && !slices.Contains(before.Findings, finding) {
 			k.announceFinding(ctx, finding)
 		}
 	}

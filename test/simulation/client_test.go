@@ -113,6 +113,8 @@ func (c revisionClient) Watch(context.Context, metav1.ListOptions) (watch.Interf
 	return c.w.api.revisions.watch()
 }
 
+var errDenied = apierrors.NewBadRequest(`admission webhook "policy" denied the request`)
+
 // decode fails on a field that the model would ignore.
 func decode[T any](data []byte, into *T) {
 	decoder := json.NewDecoder(bytes.NewReader(data))
@@ -180,6 +182,9 @@ func (c podClient) Delete(ctx context.Context, name string, options metav1.Delet
 		if must := options.Preconditions; *must.UID != stored.UID || must.ResourceVersion != nil && *must.ResourceVersion != stored.ResourceVersion {
 			return nil, conflict(name)
 		}
+		if c.w.lasts(c.w.faults.deletes) {
+			return nil, errDenied
+		}
 		p := c.w.pod(stored)
 		c.w.note("controller: deletes %s", p.label)
 		if c.w.checkDelete(p); options.GracePeriodSeconds != nil && *options.GracePeriodSeconds == 0 {
@@ -222,6 +227,9 @@ func (c podClient) Patch(ctx context.Context, name string, _ types.PatchType, da
 		}
 		if version := body.Metadata.ResourceVersion; body.Metadata.UID != stored.UID || version != "" && version != stored.ResourceVersion {
 			return nil, conflict(name)
+		}
+		if c.w.lasts(c.w.faults.updates) || c.w.lasts(c.w.faults.ungates) && len(body.Spec.SchedulingGates) > 0 {
+			return nil, errDenied
 		}
 		p := c.w.pod(stored)
 		c.w.changePod(p, func(pod *corev1.Pod) {

@@ -24,6 +24,8 @@ type machine struct {
 	// stuck nodes never finish stopping a pod, as with a finalizer.
 	stuck bool
 	odd   bool
+	// Whatever its revision, a pod here crashes each time that it has run for crashesAfter, or is unready for good after wearsOut.
+	crashesAfter, wearsOut time.Duration
 	// noNetwork nodes are not Ready, though their kubelet runs.
 	noNetwork bool
 	// preempts is how long a pod that has no room waits for other pods to make it.
@@ -179,3 +181,6 @@ func (w *world) updateDrivers(n *node, set *daemonSet) {
 	}
 	w.api.csiNodes.put(&csi)
 }
+
+// failsPods reports whether no revision's pod works for long on the machine.
+func (m machine) failsPods() bool { return m.bad || m.crashesAfter > 0 || m.wearsOut > 0 }

@@ -257,7 +257,10 @@ func (w *world) schedule(p *pod, n *node) {
 
 // conduct is the pod's condition now, and when time alone may change that.
 func (w *world) conduct(p *pod, n *node) (condition, time.Time) {
-	const readyFor = 10 * time.Second
+	readyFor := n.crashesAfter
+	if p.flaw() == late {
+		readyFor = 10 * time.Second
+	}
 	pulled := slices.Contains(n.images, image(p.Pod))
 	switch flaw := p.flaw(); {
 	case p.shown == unreported && (flaw == rejected || !p.hasRoom(n)):
@@ -284,7 +287,11 @@ func (w *world) conduct(p *pod, n *node) (condition, time.Time) {
 		return unready, p.unreadyUntil
 	case w.lasts(p.crashedUntil):
 		return crashing, p.crashedUntil
-	case flaw != late:
+	case n.wearsOut > 0 && w.lasts(p.bound.Add(n.wearsOut)):
+		return running, p.bound.Add(n.wearsOut)
+	case n.wearsOut > 0:
+		return unready, time.Time{}
+	case readyFor == 0:
 		return running, time.Time{}
 	case p.shown != running:
 		return running, time.Now().Add(readyFor)

@@ -295,7 +295,8 @@ func (w *world) checkStoredTemplate(set *daemonSet, before *appsv1.DaemonSet) {
 
 // checkEvent holds a rollback to Fair.
 func (w *world) checkEvent(set *daemonSet, e told) {
-	if e.reason == string(plan.Started) || e.reason == string(plan.RolledBack) || e.reason == string(plan.Promoted) && strings.Contains(e.message, "by rollout") {
+	started := e.reason == string(plan.Started) && !strings.Contains(e.message, "OnDelete")
+	if started || e.reason == string(plan.RolledBack) || e.reason == string(plan.Promoted) && strings.Contains(e.message, "by rollout") {
 		set.attemptAt = time.Now()
 		set.attempts++
 		set.harmed.Clear()

@@ -179,6 +179,10 @@ func (s *script) changeNode(n *node, options []string) {
 			n.preempts = s.duration(value)
 		case "warm-up":
 			n.warmUp = s.duration(value)
+		case "crashes-after":
+			n.crashesAfter = s.duration(value)
+		case "wears-out":
+			n.wearsOut = s.duration(value)
 		case "stuck":
 			n.stuck = true
 		case "odd":
@@ -250,7 +254,10 @@ func (s *script) applyManifest(name, image string, options []string) {
 }
 
 func (s *script) startFault(kind string, d time.Duration) {
-	until := map[string]*time.Time{"outage": &s.faults.outage, "admission": &s.faults.admission, "registry": &s.faults.registry}[kind]
+	until := map[string]*time.Time{
+		"outage": &s.faults.outage, "admission": &s.faults.admission, "registry": &s.faults.registry,
+		"deletes": &s.faults.deletes, "updates": &s.faults.updates, "ungates": &s.faults.ungates,
+	}[kind]
 	*until = time.Now().Add(d)
 	s.tendAll()
 }

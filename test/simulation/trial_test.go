@@ -76,7 +76,7 @@ func (c *chance) tryGoodRelease(set *daemonSet, previous string) {
 	w := c.world
 	set.budget, set.cpu = intstr.FromInt32(3), 700
 	for range min(w.IntN(3), (len(w.nodes)-1)/2) {
-		switch n := pick(w, w.nodes...); w.IntN(6) {
+		switch n := pick(w, w.nodes...); w.IntN(8) {
 		case 0:
 			n.bad = true
 		case 1:
@@ -87,6 +87,10 @@ func (c *chance) tryGoodRelease(set *daemonSet, previous string) {
 			n.stuck = true
 		case 4:
 			n.stop = c.deadline * 3 / 2
+		case 5:
+			n.crashesAfter = pick(w, 10*time.Second, c.deadline/2, c.deadline*3/2)
+		case 6:
+			n.wearsOut = n.start + pick(w, 10*time.Second, c.deadline/2, c.deadline*3/2)
 		default:
 			w.after(time.Duration(w.IntN(3000))*time.Millisecond, func() { w.setDead(n, true) })
 		}
@@ -106,7 +110,7 @@ func (c *chance) tryGoodRelease(set *daemonSet, previous string) {
 		}
 		return c.expectPods(set, plan.PhaseComplete, func(n *node) string {
 			switch {
-			case n.bad || n.stuck || n.dead:
+			case n.failsPods() || n.stuck || n.dead:
 				return ""
 			case n.room < set.cpu:
 				return previous
@@ -116,7 +120,7 @@ func (c *chance) tryGoodRelease(set *daemonSet, previous string) {
 		})
 	})
 	// A full node is tried again now and then, and so is a bad one under surge.
-	c.restless = c.restless || slices.ContainsFunc(w.nodes, func(n *node) bool { return n.bad || n.room < allocatable }) || c.lasts(c.calmAt)
+	c.restless = c.restless || slices.ContainsFunc(w.nodes, func(n *node) bool { return n.failsPods() || n.room < allocatable }) || c.lasts(c.calmAt)
 }
 
 // tryBadRelease fails on every node. It must be rolled back.

@@ -54,6 +54,8 @@ type world struct {
 type faults struct {
 	// outage makes every pod unready, and admission refuses every pod.
 	outage, admission, registry time.Time
+	// Admission refuses to delete a pod, to update one, or only to remove its scheduling gate.
+	deletes, updates, ungates time.Time
 	// requests fail, or lose their reply, by chance.
 	requests time.Time
 }

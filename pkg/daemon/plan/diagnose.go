@@ -15,6 +15,8 @@ func (p *planner) diagnose(n *nodeState) Note {
 		return n.noting(ReasonNodeNotReady, "the node is not Ready")
 	case n.Node.Dead:
 		return n.noting(ReasonNodeDied, "the node stopped being Ready after its pod was replaced")
+	case p.writesFail(n):
+		return n.noting(ReasonWriteFailed, p.recentWriteError(n))
 	case n.held == nil && !p.runs(pod, p.target) && tries.Setback != NoSetback && !p.restored(n.origin):
 		return n.noting(Reason(tries.Setback), tries.Message)
 	case pod == nil && n.memo.Fill.Setback != NoSetback:

@@ -42,7 +42,7 @@ type evidence struct {
 	// haltsRollout is set under onFailure: pause, if the release cannot survive another failure.
 	haltsRollout bool
 
-	// steady pods have been available for long enough to end an experiment.
+	// steady pods have been available for long enough to end an experiment: see [planner.steadyAfter] and [planner.outlast].
 	steady bool
 	// stumbled pods were in visible trouble at first, or took over a quarter of the deadline to work.
 	stumbled bool
@@ -90,15 +90,14 @@ func (p *planner) newPodEvidence(n *nodeState, f *fleet) evidence {
 	h, e := n.healthOf(pod), p.podEvidence(n, pod)
 	e.comparable, e.knownBad = p.takes(n, p.previous) && n.fit.Start, p.knownBad(n)
 	e.registryUnreachable = h.pull == view.PullUnreachable
-	e.haltsRollout = p.Rollout.OnFailure == config.FailurePause && f.confirmed >= p.failureLimit(f)
+	e.haltsRollout = p.Rollout.OnFailure == config.FailurePause && len(f.confirmed) >= p.failureLimit(f)
 	// The rest is about a pod that has taken the old one's place.
 	if n.held != nil {
 		return e
 	}
-	ours := p.thisAttempt(n.origin)
 	e.wasAvailable = !h.firstAvailable.IsZero()
-	e.recreated = ours && n.origin.Why == view.Recreate
-	e.alreadyFailing = ours && n.origin.Was == view.WasFailing && n.origin.Why == view.Update && !e.wasAvailable
+	e.recreated = p.recreated(n)
+	e.alreadyFailing = p.failedBeforeUpdate(n) && n.origin.Why == view.Update && !e.wasAvailable
 	e.cameBack = !h.working() && (p.found(n, Confirmed) != nil || p.experimenting(n, n.origin))
 	e.restorable = p.wayBack(n) != nil
 
@@ -119,11 +118,14 @@ func (p *planner) experimentEvidence(n *nodeState, pod *view.Pod, origin *view.O
 	e.registryUnreachable = origin.Cause == view.PullFailed
 	e.stumbled, e.repeated = h.stumbled, origin.Restores > 1
 	steadyAt := view.Latest(h.firstAvailable, h.lastCrash).Add(p.steadyAfter(origin))
+	// As with the new pod, only work without a break counts.
+	steadyAt = view.Latest(steadyAt, h.workingSince.Add(p.outlast(origin.Lasted)))
 	e.steady = p.available(n, pod) && p.timers.passed(steadyAt)
 	switch {
 	// A pod that is neither steady nor overdue must not hold up other experiments for ever.
 	case !e.steady:
-		e.overdue = e.overdue || p.overdue(view.Latest(origin.At, p.Record.Clock).Add(2*p.deadline()+p.MinReady))
+		patience := 2*p.deadline() + p.MinReady + p.outlast(origin.Lasted)
+		e.overdue = e.overdue || p.overdue(view.Latest(origin.At, p.Record.Clock).Add(patience))
 	case origin.Controls > 0:
 		e.controls = p.checkControls(f, n, origin, steadyAt)
 	}

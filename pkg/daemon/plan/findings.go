@@ -18,7 +18,11 @@ type Finding struct {
 	Revision RevisionID `json:"revision"`
 	// Experiment is the start of the experiment that this concludes, if there was one.
 	Experiment time.Time `json:"experiment,omitzero"`
-	Message    string    `json:"message,omitempty"`
+	// Lasted is the longest time for which the new pod had worked before that experiment.
+	Lasted time.Duration `json:"lasted,omitempty"`
+	// Nodes is how many nodes the revision was meant for when a failure was confirmed.
+	Nodes   int    `json:"nodes,omitempty"`
+	Message string `json:"message,omitempty"`
 }
 
 // FindingKind says what was found.
@@ -74,6 +78,34 @@ func (r Record) withoutNodes(gone sets.Set[types.UID]) Record {
 	return r.forget(func(f Finding) bool { return f.Kind != Confirmed && gone.Has(f.NodeUID) })
 }
 
+func (r Record) withoutSkips() Record {
+	return r.forget(func(f Finding) bool { return f.Kind == Skipped })
+}
+
+// withoutStaleFailures forgets the confirmed failures of revisions that are not rolled out, and to which no rollback can lead.
+func (r Record) withoutStaleFailures() Record {
+	return r.forget(func(f Finding) bool {
+		isIts := func(revision *Revision) bool { return revision != nil && revision.ID == f.Revision }
+		return f.Kind == Confirmed && !isIts(r.Target()) && !isIts(r.Proven) && !isIts(r.Previous)
+	})
+}
+
+// withoutFailuresOf forgets the confirmed failures of a revision that is tried anew, or given up.
+func (r Record) withoutFailuresOf(revision RevisionID) Record {
+	return r.forget(func(f Finding) bool { return f.Kind == Confirmed && f.Revision == revision })
+}
+
+// inheritFailures makes the confirmed failures of one revision those of another, whose pods are the same.
+func (r Record) inheritFailures(from, to RevisionID) Record {
+	for _, f := range r.Findings {
+		if f.Kind == Confirmed && f.Revision == from {
+			f.Revision = to
+			r = r.withFinding(f)
+		}
+	}
+	return r
+}
+
 // confirmedFailures lists the findings against the target, the oldest first.
 func (r Record) confirmedFailures() []Finding {
 	target := r.Target().ID
@@ -82,12 +114,11 @@ func (r Record) confirmedFailures() []Finding {
 
 // pardon forgets the findings against the target, for a person who lets a halted release go on.
 func (r Record) pardon() Record {
-	target := r.Target().ID
 	for _, f := range r.confirmedFailures() {
 		f.Kind, f.Message = Inconclusive, "the rollout was resumed"
 		r = r.withFinding(f)
 	}
-	return r.forget(func(f Finding) bool { return f.Kind == Confirmed && f.Revision == target })
+	return r.withoutFailuresOf(r.Target().ID)
 }
 
 func (r Record) forget(outdated func(Finding) bool) Record {

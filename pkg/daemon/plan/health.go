@@ -33,6 +33,8 @@ type health struct {
 	restarts   int32
 
 	workingSince time.Time
+	// lasted is the longest stretch of work that has ended.
+	lasted time.Duration
 	// wasReady stays set, and firstAvailable keeps its time.
 	wasReady       bool
 	firstAvailable time.Time
@@ -107,13 +109,14 @@ func (p *planner) follow(n *nodeState, pod *view.Pod, known ...health) health {
 		// It may have been available while we were not looking.
 		if pod.WasReady && !pod.Ready {
 			h.firstAvailable = pod.CreationTimestamp.Time
+			h.lasted = max(0, p.lastReport(pod).Sub(h.firstAvailable))
 		}
 	}
 	p.endTrouble(n, pod, &h)
 
 	crashed := pod.Restarts > h.restarts
-	if crashed || !pod.Changed.Equal(h.readyStamp) {
-		h.workingSince = time.Time{}
+	if h.working() && (!works || crashed || !pod.Changed.Equal(h.readyStamp)) {
+		h.lasted, h.workingSince = max(h.lasted, p.Now.Sub(h.workingSince)), time.Time{}
 	}
 	h.readyStamp, h.restarts, h.wasReady = pod.Changed, pod.Restarts, h.wasReady || pod.WasReady
 	h.workingSince = since(h.workingSince, works, p.Now)

@@ -25,6 +25,8 @@ type Outcome struct {
 	Deferred bool
 	// Failed is set if a write failed in any other way.
 	Failed bool
+	// Error says why, unless it was only that the pod had changed.
+	Error string
 	// Denied is set too if that was for want of a permission, which says nothing of the release.
 	Denied bool
 
@@ -128,6 +130,9 @@ func (l *Ledger) Finish(job Job, outcome Outcome, now time.Time) {
 		memo.NextWrite = now.Add(errorBackoff.After(memo.Errors))
 	} else {
 		memo.Errors, memo.NextWrite = 0, time.Time{}
+	}
+	if outcome.Error != "" {
+		memo.failedWrites.add(outcome.Error, now)
 	}
 	// Another machine may have taken the node's name meanwhile.
 	memo.Node = cmp.Or(memo.Node, job.NodeUID)

@@ -44,7 +44,8 @@ func (p *planner) noteLostUpdate(n *nodeState) {
 	}
 	m.losses++
 	if m.losses >= mostLostPods {
-		p.setBack(n, Rejected, "the new pod was removed each time, before it was available", p.catchUpAfter(m.losses-mostLostPods+1))
+		why := cmp.Or(p.recentWriteError(n), "the new pod was removed each time, before it was available")
+		p.setBack(n, Rejected, why, p.catchUpAfter(m.losses-mostLostPods+1))
 	}
 }
 

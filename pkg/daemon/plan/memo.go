@@ -21,7 +21,8 @@ type Memo struct {
 	Errors    int
 	NextWrite time.Time
 
-	firstSeen time.Time
+	failedWrites failedWrites
+	firstSeen    time.Time
 	// notReadySince is since when the node's kubelet has been running, and reporting the node not Ready.
 	notReadySince time.Time
 	pod, held     health

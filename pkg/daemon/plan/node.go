@@ -109,6 +109,8 @@ func (n *nodeState) running() []*view.Pod {
 	return slices.DeleteFunc(append([]*view.Pod{n.pod, n.held}, n.extra...), func(pod *view.Pod) bool { return pod == nil })
 }
 
+func (n *nodeState) isGated() bool { return n.gated }
+
 // surging reports whether a held pod runs, or is about to run, beside the node's own.
 func (n *nodeState) surging() bool {
 	return n.held != nil && !n.held.Waits || n.memo.owed != nil && !n.memo.owed.Waits
@@ -134,6 +136,11 @@ func (p *planner) recentAttempt(origin *view.Origin) bool {
 // restored reports whether a pod is one with which this attempt took its node back.
 func (p *planner) restored(origin *view.Origin) bool {
 	return p.thisAttempt(origin) && origin.Why == view.Restore
+}
+
+// recreated reports whether this attempt has replaced the node's failing pod with another of the same revision.
+func (p *planner) recreated(n *nodeState) bool {
+	return p.thisAttempt(n.origin) && n.origin.Why == view.Recreate
 }
 
 // found returns the finding of a kind on the node, or nil. A confirmed failure counts only if it is the target's.

@@ -83,7 +83,8 @@ func skippedMessage(r *Report) string {
 // verdictsStuck reports whether a failing pod waits for an experiment that will not be run.
 func (p *planner) verdictsStuck(f *fleet) bool {
 	return p.experimentsStopped() && slices.ContainsFunc(f.nodes, func(n *nodeState) bool {
-		return n.verdict.action == experiment || n.verdict.action == recreate || n.progress == outdated && !p.Record.Settled
+		awaitsExperiment := n.verdict.action == experiment || n.verdict.action == recreate
+		return awaitsExperiment && !n.gated || n.progress == outdated && !p.Record.Settled
 	})
 }
 
@@ -95,7 +96,8 @@ func (p *planner) stall(f *fleet) (why string, stalled bool) {
 	})
 	switch {
 	case p.verdictsStuck(f):
-		return fmt.Sprintf("; %d experiments in a row gave no answer, so fix their cause and run `rollout retry`", p.Record.NoAnswers.Count), true
+		const advice = "fix their cause and run `rollout retry`, or `rollout skip` the nodes that fail"
+		return fmt.Sprintf("; %d experiments in a row gave no answer, so %s", p.Record.NoAnswers.Count, advice), true
 	case stuck >= f.budget.limit:
 		return "; stuck nodes use the whole budget, and `rollout skip NODE` frees a slot", true
 	case slices.ContainsFunc(f.nodes, p.deadlineNeverEnds):
@@ -132,12 +134,18 @@ func (p *planner) stall(f *fleet) (why string, stalled bool) {
 func (p *planner) movesOn(n *nodeState, admitted bool) bool {
 	origin, _ := p.experimentOn(n)
 	switch pod := n.newest(); {
+	case p.writesFail(n):
+		return false
 	case n.verdict.action == experiment || n.verdict.action == recreate:
 		return !n.memo.restore.notAdmitted() && n.memo.Errors == 0
 	case n.verdict.action == report || p.retrying(n):
 		return false
-	case origin != nil || n.Busy == Restore:
-		return n.memo.Errors == 0
+	// The experiment goes on if it loses its pod.
+	case origin != nil || n.Busy == Restore || p.experimenting(n, n.origin):
+		return n.memo.Errors == 0 && !n.memo.restore.notAdmitted()
+	// Under a full quota, the node is empty for a moment and its new pod has no origin.
+	case n.progress == updating && p.recreated(n):
+		return n.memo.Errors == 0 && n.memo.Fill.Setback == NoSetback
 	case n.planned && n.progress == outdated || n.Busy.Rolls():
 		return admitted && n.memo.Errors == 0 && n.memo.Replace.Setback == NoSetback && !p.restored(n.origin)
 	default:

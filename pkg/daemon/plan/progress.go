@@ -46,13 +46,15 @@ type assessment struct {
 type fleet struct {
 	nodes []*nodeState
 	by    [progressKinds][]*nodeState
-	// desired is the number of nodes that the target is meant for, and confirmed that of its confirmed failures.
-	desired, confirmed int
-	budget             budget
+	// desired is the number of nodes that the target is meant for.
+	desired int
+	// confirmed are the target's confirmed failures, the oldest first.
+	confirmed []Finding
+	budget    budget
 }
 
 func (p *planner) assess(nodes []*nodeState) *fleet {
-	f := &fleet{nodes: filter(nodes, func(n *nodeState) bool { return n.Node != nil }), confirmed: len(p.Record.confirmedFailures())}
+	f := &fleet{nodes: filter(nodes, func(n *nodeState) bool { return n.Node != nil }), confirmed: p.Record.confirmedFailures()}
 	for _, n := range f.nodes {
 		n.fit = p.targetMeant.Check(&n.Node.Node)
 		if n.fit.Start {
@@ -207,6 +209,8 @@ func (p *planner) assessOldPod(n *nodeState) {
 	// The restored pod is still starting.
 	case p.restored(origin) && !origin.Experiment() && !p.available(n, n.pod) && !e.overdue && !e.noRoom:
 		n.progress = restoring
+	case confirmed != nil && p.keptBeforeRejected(n) != nil && p.broken(n):
+		n.progress, n.verdict = restoring, verdict{action: restore}
 	case confirmed != nil:
 		p.keep(n, ReasonFailedHere, confirmed.Message, time.Time{})
 	case !fit.Start:

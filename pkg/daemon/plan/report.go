@@ -76,6 +76,7 @@ const (
 	ReasonBadNode        Reason = "BadNode"
 	ReasonNodeTooSmall   Reason = "NodeTooSmall"
 	ReasonRestoring      Reason = "Restoring"
+	ReasonWriteFailed    Reason = "WriteFailed"
 	ReasonSkipped        Reason = "SkippedByUser"
 )
 
@@ -136,10 +137,10 @@ func (p *planner) report(f *fleet) Report {
 // holdsUp reports whether the node is one that the rollout, or the verdict on it, is waiting for.
 func (p *planner) holdsUp(n *nodeState) bool {
 	if p.Record.Settled {
-		return p.previous != nil && (n.progress == restoring || n.verdict.action != wait || p.canControl(n))
+		return p.previous != nil && (n.progress == restoring || n.verdict.action != wait || p.longTroubled(n))
 	}
 	return n.cost != free || n.progress == updating || n.progress == restoring || n.verdict.action != wait ||
-		n.progress == outdated && n.memo.Replace.notAdmitted()
+		n.progress == outdated && (n.memo.Replace.notAdmitted() || p.writesFail(n))
 }
 
 // noteOf says in one note where a node stands that is not updated.

@@ -52,7 +52,7 @@ func (p *planner) answerRequest(f *fleet) *Record {
 	node := slices.IndexFunc(f.nodes, func(n *nodeState) bool { return n.Name == request.Node })
 	switch {
 	case request.Verb == Promote && (ofTarget && p.candidate != nil || ofRejected && p.candidate == nil):
-		r = r.pardon().promote("by rollout promote", p.Now)
+		r = p.promote(r.pardon(), "by rollout promote")
 	case request.Verb == Abort && ofTarget && r.Fallback() != nil:
 		r = r.rollBack("aborted by rollout abort", p.Now)
 	case (request.Verb == Resume || request.Verb == Promote) && ofTarget && r.Halted():

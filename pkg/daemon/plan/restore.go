@@ -24,7 +24,11 @@ func (p *planner) restoreNodes(f *fleet) {
 			recreations = append(recreations, n)
 		}
 	}
-	if !p.experimentsStopped() && len(experiments)+len(recreations) > 0 {
+	// A gated node is of no use to anybody until it has a pod that works.
+	if p.experimentsStopped() {
+		experiments, recreations = filter(experiments, (*nodeState).isGated), filter(recreations, (*nodeState).isGated)
+	}
+	if len(experiments)+len(recreations) > 0 {
 		p.startRound(f, experiments, recreations)
 	}
 }
@@ -52,10 +56,12 @@ func (p *planner) startRound(f *fleet, experiments, recreations []*nodeState) {
 		}
 	}
 	failing := count(f.nodes, func(n *nodeState) bool { return n.Busy != Restore && p.canControl(n) })
-	half := (failing + running + 1) / 2
+	// A node that cannot be a control still gets its own experiment.
+	half := max(1, (failing+running+1)/2)
 	experiments = firstOf(experiments, min(limit, half)-running)
+	controls := max(0, failing-count(experiments, p.canControl))
 	for _, n := range experiments {
-		p.experiment(n, max(0, failing-len(experiments)))
+		p.experiment(n, controls)
 	}
 	if running > 0 || len(experiments) > 0 {
 		return
@@ -72,8 +78,7 @@ func firstOf(nodes []*nodeState, most int) []*nodeState { return nodes[:max(0, m
 func (p *planner) onProbation(n *nodeState) bool {
 	h := &n.memo.pod
 	cured := h.crashes == 0 && p.timers.lasted(h.workingSince, p.recoveryTime()) || p.outlivedCrashes(h)
-	recreated := p.thisAttempt(n.origin) && n.origin.Why == view.Recreate && p.runs(n.pod, p.target)
-	return recreated && !cured && n.progress != setAside
+	return p.recreated(n) && p.runs(n.pod, p.target) && !cured && n.progress != setAside
 }
 
 // carriedOrigin is for a pod that replaces one of the target. It keeps what the node had before the update.
@@ -108,7 +113,7 @@ func (p *planner) experiment(n *nodeState, controls int) {
 		cause = view.PullFailed
 	}
 	origin := p.restoreOrigin(n, cause, p.failureMessage(n))
-	origin.Controls = controls
+	origin.Controls, origin.Lasted = controls, n.healthOf(n.newest()).lasted
 	create := p.heldPod(p.previousFor(n, origin), origin)
 	if n.held == nil {
 		p.replace(n, Restore, why, create)
@@ -124,6 +129,8 @@ func (p *planner) experiment(n *nodeState, controls int) {
 func (p *planner) restore(n *nodeState) {
 	revision, origin := p.previousFor(n, n.origin), n.origin
 	switch confirmed := p.found(n, Confirmed); {
+	case confirmed != nil && p.keptBeforeRejected(n) != nil:
+		revision, origin = p.keptBeforeRejected(n), p.restoreOrigin(n, view.FailedBefore, confirmed.Message)
 	case confirmed != nil && p.takes(n, revision):
 		origin = p.restoreOrigin(n, view.FailedBefore, confirmed.Message)
 	// The experiment lost its pod, and goes on with another.
@@ -143,6 +150,19 @@ func (p *planner) previousFor(n *nodeState, origin *view.Origin) *Revision {
 		return p.replacedBy(origin)
 	}
 	return p.previous
+}
+
+// keptBeforeRejected is for a node whose pod is of a release that has been rolled back.
+// It returns the revision that the node had kept until that release, or nil.
+func (p *planner) keptBeforeRejected(n *nodeState) *Revision {
+	if n.pod == nil || n.origin == nil || !n.origin.Kept || p.runs(n.pod, p.target) {
+		return nil
+	}
+	has, kept := p.revisionOf(n.pod), p.replacedBy(n.origin)
+	if has == nil || !p.Record.wasRolledBack(has.ID) || !p.mayReturnTo(n, kept) {
+		return nil
+	}
+	return kept
 }
 
 // wayBack is the revision for a node on which the target finds no room, or nil.

@@ -41,7 +41,7 @@ func (p *planner) nextRecord(f *fleet) *Record {
 // judgeRelease returns the record after the first of the judgements that changes it, or nil.
 func (p *planner) judgeRelease(f *fleet) *Record {
 	r := p.Record
-	if r.Paused || p.onDelete() {
+	if r.Paused || p.onDelete() || r.reverts(p.target) {
 		return nil
 	}
 	if outage := p.previous != nil && p.outage(f); outage != r.Outage {
@@ -64,12 +64,18 @@ func (p *planner) endCanary(f *fleet) *Record {
 	if why == "" {
 		return nil
 	}
-	promoted := r.promote(why, p.Now)
-	// Added tolerations restart no pod, so the release that is being judged is still the one before.
-	if p.previous == nil && r.Previous != nil && !r.reverts(p.candidate) {
-		promoted.Previous = r.Previous
+	return new(p.promote(r, why))
+}
+
+// promote promotes the candidate, if there is one, and otherwise the template that stands rejected.
+func (p *planner) promote(r Record, why string) Record {
+	if p.candidate == nil || p.previous != nil || r.reverts(p.candidate) {
+		return r.promote(why, p.Now)
 	}
-	return &promoted
+	// Added tolerations restart no pod, so the release that is being judged is still the one before.
+	promoted := r.promote(why, p.Now)
+	promoted.Previous, promoted.Findings = cmp.Or(r.Previous, promoted.Previous), r.Findings
+	return promoted.inheritFailures(r.Proven.ID, p.candidate.ID).withoutStaleFailures()
 }
 
 // mostlyBroken reports whether most live nodes that have a pod have no Ready one.
@@ -131,12 +137,13 @@ func (p *planner) endWatching(f *fleet) *Record {
 	return new(p.Record.endWatch())
 }
 
-// watchGoesOn reports whether the watch outlasts its time: for a release that most nodes lack, or for a verdict that is on its way.
+// watchGoesOn reports whether the watch outlasts its time: during a pause, for a release
+// that most nodes lack, or for a verdict that is on its way.
 func (p *planner) watchGoesOn(f *fleet, end time.Time) bool {
 	switch {
 	case p.Rollout.Watch.Duration == 0:
 		return false
-	case !p.covers(f):
+	case p.Record.Paused, !p.covers(f):
 		return true
 	default:
 		return p.previous != nil && slices.ContainsFunc(f.nodes, func(n *nodeState) bool { return p.holdsWatchOpen(n, end) })

@@ -45,7 +45,10 @@ func (r Record) propose(revision *Revision, why string, now time.Time) Record {
 }
 
 func (r Record) startRelease(why string, now time.Time) Record {
-	r = r.forget(func(f Finding) bool { return f.Kind == Skipped || f.Kind == Confirmed && f.Revision != r.Proven.ID })
+	r = r.withoutSkips().withoutStaleFailures()
+	if candidate := r.Candidate(); candidate != nil && !r.reverts(candidate) {
+		r = r.withoutFailuresOf(candidate.ID)
+	}
 	return r.attempt(now).note(r.Target(), Started, why, now)
 }
 
@@ -75,7 +78,8 @@ func (r Record) Respell(stored *Revision) Record {
 
 // attempt starts a new attempt. What an experiment left open belongs to the last one.
 func (r Record) attempt(now time.Time) Record {
-	if r.Settled {
+	// An attempt that OnDelete has ended is unfinished.
+	if r.Settled && !r.OnDelete {
 		r.Began = now
 	}
 	r.Settled, r.OnDelete, r.Outage, r.ProvenHalt, r.NoAnswers = false, false, false, "", NoAnswers{}
@@ -99,8 +103,7 @@ func (r Record) promote(why string, now time.Time) Record {
 	}
 	r.Proven, r.Restarting, r.ProvenHalt, r.CompletedAt, r.Clock = promoted, nil, "", time.Time{}, now
 	r.NoAnswers = NoAnswers{}
-	r = r.forget(func(f Finding) bool { return f.Kind == Confirmed && f.Revision != promoted.ID })
-	return r.note(promoted, Promoted, why, now)
+	return r.withoutStaleFailures().note(promoted, Promoted, why, now)
 }
 
 // reverts reports whether a revision is the one that an unfinished release
@@ -139,12 +142,12 @@ func (r Record) rollBack(why string, now time.Time) Record {
 		r.Failure = &Failure{Message: why, RolledBack: true}
 	}
 	r.Restarting = nil
-	r = r.forget(func(f Finding) bool { return f.Kind == Skipped || f.Kind == Confirmed && f.Revision == rejected.ID })
+	r = r.withoutSkips().withoutFailuresOf(rejected.ID)
 	return r.attempt(now).note(rejected, RolledBack, why, now)
 }
 
-// retry forgets all that was found, and starts another attempt at a revision:
-// the target, or the template that stands rejected.
+// retry starts another attempt at a revision: the target, or the template that stands
+// rejected. It forgets all that was found, but for the failures of other revisions.
 func (r Record) retry(revision RevisionID, now time.Time) Record {
 	if r.Desired.ID == revision {
 		r.Failure, r.Restarting = nil, nil
@@ -152,7 +155,7 @@ func (r Record) retry(revision RevisionID, now time.Time) Record {
 	if r.Candidate() == nil && r.Previous != nil {
 		r.CompletedAt = time.Time{}
 	}
-	r.Findings = nil
+	r = r.forget(func(f Finding) bool { return f.Kind != Confirmed }).withoutFailuresOf(r.Target().ID)
 	return r.attempt(now).note(r.Target(), Started, "again, by rollout retry", now)
 }
 
@@ -160,7 +163,7 @@ func (r Record) retry(revision RevisionID, now time.Time) Record {
 // so the nodes that have lost their pod to it still use budget.
 func (r Record) reopen(now time.Time) Record {
 	r.Settled, r.OnDelete, r.Clock = false, false, now
-	return r
+	return r.note(r.Proven, Started, "as its manifest no longer says OnDelete", now)
 }
 
 // settle ends the attempt. The message names the nodes that it left behind.
@@ -178,6 +181,10 @@ func (r Record) settle(message string, now time.Time) Record {
 
 // settleOnDelete ends an attempt that replaces no pod, and so has nothing to watch.
 func (r Record) settleOnDelete(now time.Time) Record {
+	// What [Record.reopen] goes on with must not be an attempt that had run its course.
+	if r.Settled {
+		r = r.attempt(now)
+	}
 	r = r.settle("", now).endWatch()
 	r.OnDelete = true
 	return r
@@ -189,7 +196,7 @@ func (r Record) endWatch() Record {
 	if r.Candidate() == nil {
 		r.NoAnswers, r.Outage = NoAnswers{}, false
 	}
-	return r
+	return r.withoutStaleFailures()
 }
 
 func (r Record) note(revision *Revision, verdict Verdict, message string, now time.Time) Record {

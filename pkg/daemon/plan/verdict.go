@@ -144,12 +144,17 @@ func (p *planner) failureLimit(f *fleet) int {
 	if p.candidate != nil {
 		return 0
 	}
-	return scale(&p.Rollout.MaxFailed, f.desired, false)
+	// Nodes that leave afterwards do not make a failure one too many.
+	nodes := f.desired
+	if failures := f.confirmed; len(failures) > 0 {
+		nodes = max(nodes, failures[len(failures)-1].Nodes)
+	}
+	return scale(&p.Rollout.MaxFailed, nodes, false)
 }
 
 // rollBackOrHalt returns the record of a release that has failed, or nil if it has not.
 func (p *planner) rollBackOrHalt(f *fleet) *Record {
-	if failures := p.Record.confirmedFailures(); len(failures) > p.failureLimit(f) && p.Record.Fallback() != nil {
+	if failures := f.confirmed; len(failures) > p.failureLimit(f) && p.previous != nil {
 		last := failures[len(failures)-1]
 		why := fmt.Sprintf("revision %s failed on node %s, and the previous revision did not: %s", p.target.ID, last.Node, last.Message)
 		if len(failures) > 1 {

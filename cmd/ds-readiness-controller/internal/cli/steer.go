@@ -250,6 +250,9 @@ func (s *session) restart(ctx context.Context, named []string) error {
 			return fmt.Errorf("the controller has not answered for %s (%w); the restart starts when it runs", key, err)
 		}
 	}
+	if slices.ContainsFunc(keys, func(key config.Key) bool { return inst.Records[key].Rejected() }) {
+		return s.confirm(keys, "restarting; `status` follows it, as `rollout status` fails while a template stands rejected")
+	}
 	return s.confirm(keys, "restarting; `rollout status` follows it")
 }
 
