@@ -11,7 +11,7 @@ tests:
       - {series: 'dsreadiness_daemonset_blocked{daemonset="n/a"}', values: 0+0x30}
       - {series: 'dsreadiness_rollout_phase{daemonset="n/a",phase="Rolling"}', values: 1+0x30}
       - {series: 'dsreadiness_rollout_phase{daemonset="n/a",phase="Stalled"}', values: 0+0x30}
-      - {series: 'dsreadiness_rollout_phase{daemonset="n/a",phase="Failed"}', values: 0+0x30}
+      - {series: 'dsreadiness_rollout_failed{daemonset="n/a"}', values: 0+0x30}
     promql_expr_test:
       - {expr: ALERTS, eval_time: 30m, exp_samples: []}
   - name: each fault raises its alert
@@ -22,7 +22,7 @@ tests:
       - {series: dsreadiness_input_accepted, values: 0+0x30}
       - {series: 'dsreadiness_daemonset_blocked{daemonset="n/a"}', values: 1+0x30}
       - {series: 'dsreadiness_rollout_phase{daemonset="n/a",phase="Stalled"}', values: 1+0x30}
-      - {series: 'dsreadiness_rollout_phase{daemonset="n/b",phase="RolledBack"}', values: 1+0x30}
+      - {series: 'dsreadiness_rollout_failed{daemonset="n/a"}', values: 1+0x30}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 30m

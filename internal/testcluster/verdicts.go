@@ -156,13 +156,17 @@ func (p *Promises) uncaught(name string, v *verdicts, nodes []*corev1.Node) (fou
 	for _, r := range v.completions {
 		live, lacking := 0, 0
 		for _, node := range nodes {
-			// The controller's cache may not have had a node that had only just joined.
-			if p.liveFor(node, r.input.Manifest) && version(node) < r.version && node.CreationTimestamp.Add(3*time.Second).Before(r.at) {
+			served := func(l *life) bool { return l.image == r.stored && l.readyVersion != 0 && l.readyVersion < r.version }
+			switch {
+			// A node that has changed since, or had only just joined, gets the benefit of the doubt.
+			case version(node) >= r.version || node.CreationTimestamp.Add(3*time.Second).After(r.at) || p.excused.Has(node.Name):
 				live++
-				lacking += one(!slices.ContainsFunc(v.lives[node.Name], func(l *life) bool { return l.image == r.stored && l.readyVersion != 0 && l.readyVersion < r.version }))
+			case p.liveFor(node, r.input.Manifest):
+				live++
+				lacking += one(!slices.ContainsFunc(v.lives[node.Name], served))
 			}
 		}
-		if 2*lacking > len(nodes) {
+		if 2*lacking > live {
 			found = append(found, fmt.Sprintf("Caught: %s was reported complete, and %d of %d live nodes had had no Ready pod of %s", name, lacking, live, r.stored))
 		}
 	}

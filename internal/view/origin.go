@@ -17,6 +17,8 @@ type Origin struct {
 	Kept bool `json:"kept,omitempty"`
 	// Was is the state of the node's pod before we updated it.
 	Was PodState `json:"was"`
+	// InOutage is set if the node's pod was failing, and so were most others.
+	InOutage bool `json:"inOutage,omitempty"`
 	// Drivers are the required CSI drivers that the node had then.
 	Drivers []string `json:"drivers,omitempty"`
 	// Restores counts how often this attempt has gone back on this node.

@@ -12,8 +12,8 @@ import (
 const daemonSetLabel = "daemonset"
 
 type metrics struct {
-	phase, nodes, kept, blocked *prometheus.GaugeVec
-	verdicts, findings, jobs    *prometheus.CounterVec
+	phase, failed, nodes, kept, blocked *prometheus.GaugeVec
+	verdicts, findings, jobs            *prometheus.CounterVec
 }
 
 func newMetrics(registry prometheus.Registerer) *metrics {
@@ -22,6 +22,9 @@ func newMetrics(registry prometheus.Registerer) *metrics {
 		phase: with.NewGaugeVec(prometheus.GaugeOpts{
 			Name: "dsreadiness_rollout_phase", Help: "1 for the phase that a DaemonSet's rollout is in, and 0 for the others.",
 		}, []string{daemonSetLabel, "phase"}),
+		failed: with.NewGaugeVec(prometheus.GaugeOpts{
+			Name: "dsreadiness_rollout_failed", Help: "1 while the ConfigMap's template stands rejected or halted, whatever the phase.",
+		}, []string{daemonSetLabel}),
 		nodes: with.NewGaugeVec(prometheus.GaugeOpts{
 			Name: "dsreadiness_rollout_nodes", Help: "Nodes by their state with regard to the revision being rolled out.",
 		}, []string{daemonSetLabel, "state"}),
@@ -50,7 +53,8 @@ func truth(holds bool) float64 {
 	return 0
 }
 
-func (m *metrics) setReport(key config.Key, report plan.Report) {
+func (m *metrics) setReport(key config.Key, report plan.Report, failure *plan.Failure) {
+	m.failed.WithLabelValues(key.String()).Set(truth(failure != nil))
 	for _, phase := range plan.Phases() {
 		m.phase.WithLabelValues(key.String(), string(phase)).Set(truth(phase == report.Phase))
 	}
@@ -101,7 +105,7 @@ func (m *metrics) countJob(key config.Key, job plan.Job, outcome plan.Outcome) {
 
 // forget drops the gauges of a DaemonSet that is no longer ours.
 func (m *metrics) forget(key config.Key) {
-	for _, gauge := range []*prometheus.GaugeVec{m.phase, m.nodes, m.kept, m.blocked} {
+	for _, gauge := range []*prometheus.GaugeVec{m.phase, m.failed, m.nodes, m.kept, m.blocked} {
 		gauge.DeletePartialMatch(prometheus.Labels{daemonSetLabel: key.String()})
 	}
 }

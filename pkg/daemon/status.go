@@ -100,7 +100,7 @@ func (s *statusWriter) write(ctx context.Context, snapshot *plan.Snapshot, repor
 	if live == nil || live.UID != s.object.live.UID || live == s.shownOn && reflect.DeepEqual(report, s.shown) {
 		return time.Time{}
 	}
-	s.metrics.setReport(s.key, report)
+	s.metrics.setReport(s.key, report, snapshot.Record.Failure)
 	wanted := live.Status
 	if !snapshot.Builtin {
 		wanted = report.Status

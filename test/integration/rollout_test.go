@@ -124,6 +124,7 @@ func TestBrokenRelease(t *testing.T) {
 		e.event("RolledBack", "progress deadline")
 		e.event("FailureConfirmed", "keeps the previous revision")
 		e.Eventually(e.metric(1, "dsreadiness_rollout_verdicts_total", "RolledBack"))
+		e.Eventually(e.metric(1, "dsreadiness_rollout_failed"))
 
 		// The verdict outlives a restart, and a change of form.
 		e.restart()

@@ -2,6 +2,7 @@ package integration
 
 import (
 	"errors"
+	"strings"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
@@ -37,9 +38,8 @@ func TestUpgradeAndDowngrade(t *testing.T) {
 	e.Eventually(e.has("csi", census{"csi:1": 6}))
 	e.Must(e.controller.Stop())
 	// It rolled back with no experiment, which today's watcher holds against it.
-	for _, broken := range e.Promises.Take() {
-		e.Must(contains(broken, "Fair: csi"))
-	}
+	broken := e.Promises.Take()
+	e.Must(errors.Join(equal("broken promises", 1, len(broken)), contains(strings.Join(broken, "\n"), "Fair: csi")))
 	history, stays, csiStays := output(released, "rollout", "history", "csi", "-o", "json"), e.unrestarted("agent", "csi"), e.unrestarted("csi")
 
 	e.run()

@@ -114,9 +114,10 @@ func TestPassingRefusal(t *testing.T) {
 	until.Store(&time.Time{})
 	var refusals atomic.Int32
 	e.Webhook(func(*corev1.Pod) bool { return time.Now().Before(*until.Load()) && refusals.Add(1) > 0 })
+	// The rollout has to outlast the deadline by far.
 	e.AddNodes("node", 12)
 	e.roll(quickly, agent("1"))
-	e.Kubelets.Script(func(_ *corev1.Pod, conduct *tc.Conduct) { conduct.Start = time.Second })
+	e.Kubelets.Script(func(_ *corev1.Pod, conduct *tc.Conduct) { conduct.Start = 2 * time.Second })
 	e.Configure(quickly, agent("2"))
 	e.event("Promoted")
 	until.Store(new(time.Now().Add(3 * time.Second)))

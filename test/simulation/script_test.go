@@ -151,8 +151,12 @@ func (s *script) joinNodes(names, options []string) {
 	if slices.Contains(options, "gated") {
 		taints = append(taints, s.gate.Taint)
 	}
+	m := healthyMachine()
+	if slices.Contains(options, "other-pool") {
+		m.pool = "b"
+	}
 	for _, name := range names {
-		n := s.join(name, healthyMachine(), taints...)
+		n := s.join(name, m, taints...)
 		s.setDead(n, false)
 		s.changeNode(n, options)
 	}
@@ -161,7 +165,7 @@ func (s *script) joinNodes(names, options []string) {
 func (s *script) changeNode(n *node, options []string) {
 	for _, option := range options {
 		switch key, value, _ := strings.Cut(option, "="); key {
-		case "gated":
+		case "gated", "other-pool":
 		case "dedicated":
 			s.setTaint(n, dedicated, true)
 		case "dead", "alive":

@@ -9,7 +9,7 @@ groups:
           summary: A node has been gated for over 15 minutes.
           description: Run `ds-readiness-controller status`, then `explain NODE`.
       - alert: DSReadinessRolloutFailed
-        expr: max by (daemonset) (dsreadiness_rollout_phase{phase=~"Failed|RollingBack|RolledBack"}) == 1
+        expr: max by (daemonset) (dsreadiness_rollout_failed) == 1
         labels: {severity: warning}
         annotations:
           summary: "A release of {{ $labels.daemonset }} has failed."

@@ -19,24 +19,35 @@ const (
 )
 
 // canControl reports whether the node's pod would be a control of an experiment that starts now.
-func (p *planner) canControl(n *nodeState) bool { return p.longTroubled(n) && !p.failedBeforeUpdate(n) }
+func (p *planner) canControl(n *nodeState, f *fleet) bool {
+	return p.longTroubled(n) && !p.failedBeforeUpdate(n, f)
+}
 
 // longTroubled reports whether the trouble of the node's new pod has lasted long enough to be more than a start.
 func (p *planner) longTroubled(n *nodeState) bool {
 	h, troubled := p.troubled(n)
-	return troubled && h.noRoomSince.IsZero() && !p.Now.Before(h.troubleSince().Add(p.recoveryTime()))
+	return troubled && h.noRoomSince.IsZero() && p.longBefore(n, h.troubleSince(), p.Now)
 }
 
-// failedBeforeUpdate reports whether the node's old pod was failing too, so that the node is likely to have a fault of its own.
-func (p *planner) failedBeforeUpdate(n *nodeState) bool {
-	return p.thisAttempt(n.origin) && n.origin.Was == view.WasFailing
+// longBefore reports whether trouble began long before a time. That of a pod that we have recreated began with the pod before it.
+func (p *planner) longBefore(n *nodeState, began, t time.Time) bool {
+	return p.recreated(n) || !t.Before(began.Add(p.recoveryTime()))
+}
+
+// failedBeforeUpdate reports whether the node's old pod was failing too, for a cause that may
+// still be there. One that failed along with most others says nothing once those have recovered.
+func (p *planner) failedBeforeUpdate(n *nodeState, f *fleet) bool {
+	if !p.thisAttempt(n.origin) || n.origin.Was != view.WasFailing {
+		return false
+	}
+	return !n.origin.InOutage || !f.previousWorks
 }
 
 // checkControls asks whether most controls have failed again since the previous revision became steady on a node.
 func (p *planner) checkControls(f *fleet, tested *nodeState, origin *view.Origin, steadyAt time.Time) controlsResult {
 	counts := map[controlsResult]int{}
 	for _, n := range f.nodes {
-		if result, isControl := p.checkControl(n, origin.At, steadyAt); isControl {
+		if result, isControl := p.checkControl(n, f, origin.At, steadyAt); isControl {
 			counts[result]++
 		}
 	}
@@ -56,15 +67,13 @@ func (p *planner) checkControls(f *fleet, tested *nodeState, origin *view.Origin
 }
 
 // checkControl says what has become of one node's pod since an experiment began, if it is a control of that.
-func (p *planner) checkControl(n *nodeState, began, steadyAt time.Time) (result controlsResult, isControl bool) {
+func (p *planner) checkControl(n *nodeState, f *fleet, began, steadyAt time.Time) (result controlsResult, isControl bool) {
 	pod := n.newest()
 	switch h, troubled := p.troubled(n); {
-	case !p.runs(pod, p.target) || pod.CreationTimestamp.After(began) || p.failedBeforeUpdate(n):
+	case !p.runs(pod, p.target) || pod.CreationTimestamp.After(began) || p.failedBeforeUpdate(n, f):
 		return 0, false
 	case !troubled:
-		// The trouble of a pod that we have recreated began with the pod before it.
-		wasLong := !h.lastTrouble.from.After(began.Add(-p.recoveryTime())) || p.recreated(n)
-		return controlsRecovered, wasLong && !h.lastTrouble.to.Before(began)
+		return controlsRecovered, p.longBefore(n, h.lastTrouble.from, began) && !h.lastTrouble.to.Before(began)
 	case !h.working() || h.workingSince.After(steadyAt):
 		return controlsStillFail, true
 	// It works, but a crash loop passes through Ready.

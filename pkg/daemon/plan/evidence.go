@@ -29,6 +29,8 @@ type evidence struct {
 
 	// alreadyFailing nodes had a failing pod when we updated them, and have had no available one since.
 	alreadyFailing bool
+	// failedWithMost is set if most other pods were failing then too.
+	failedWithMost bool
 	knownBad       bool
 	// cameBack is set if we restored the node after a failure, and that pod is gone.
 	cameBack bool
@@ -42,7 +44,7 @@ type evidence struct {
 	// haltsRollout is set under onFailure: pause, if the release cannot survive another failure.
 	haltsRollout bool
 
-	// steady pods have been available for long enough to end an experiment: see [planner.steadyAfter] and [planner.outlast].
+	// steady pods have been available for long enough to end an experiment: see [planner.steadyAt].
 	steady bool
 	// stumbled pods were in visible trouble at first, or took over a quarter of the deadline to work.
 	stumbled bool
@@ -97,7 +99,8 @@ func (p *planner) newPodEvidence(n *nodeState, f *fleet) evidence {
 	}
 	e.wasAvailable = !h.firstAvailable.IsZero()
 	e.recreated = p.recreated(n)
-	e.alreadyFailing = p.failedBeforeUpdate(n) && n.origin.Why == view.Update && !e.wasAvailable
+	e.alreadyFailing = p.failedBeforeUpdate(n, f) && n.origin.Why == view.Update && !e.wasAvailable
+	e.failedWithMost = e.alreadyFailing && n.origin.InOutage
 	e.cameBack = !h.working() && (p.found(n, Confirmed) != nil || p.experimenting(n, n.origin))
 	e.restorable = p.wayBack(n) != nil
 
@@ -117,9 +120,7 @@ func (p *planner) experimentEvidence(n *nodeState, pod *view.Pod, origin *view.O
 	e.noRoom = e.noRoom || p.restoreEnded(n, origin)
 	e.registryUnreachable = origin.Cause == view.PullFailed
 	e.stumbled, e.repeated = h.stumbled, origin.Restores > 1
-	steadyAt := view.Latest(h.firstAvailable, h.lastCrash).Add(p.steadyAfter(origin))
-	// As with the new pod, only work without a break counts.
-	steadyAt = view.Latest(steadyAt, h.workingSince.Add(p.outlast(origin.Lasted)))
+	steadyAt := p.steadyAt(h, origin)
 	e.steady = p.available(n, pod) && p.timers.passed(steadyAt)
 	switch {
 	// A pod that is neither steady nor overdue must not hold up other experiments for ever.

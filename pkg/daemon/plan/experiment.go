@@ -47,12 +47,15 @@ func (p *planner) experimentOn(n *nodeState) (*view.Origin, *view.Pod) {
 // gone. The kubelet waits up to five minutes before it restarts a container.
 func (p *planner) recoveryTime() time.Duration { return min(p.deadline()/2, 5*time.Minute) }
 
-// steadyAfter is the least time for which the previous revision must work before its experiment is read.
-func (p *planner) steadyAfter(origin *view.Origin) time.Duration {
+// steadyAt is when the pod of an experiment, if it goes on working, has shown that the previous revision works there.
+func (p *planner) steadyAt(h *health, origin *view.Origin) time.Time {
+	least := min(p.recoveryTime(), 30*time.Second)
+	unbroken := h.workingSince.Add(max(least, p.outlast(origin.Lasted)))
+	// Controls need longer to show whether they recover too.
 	if origin.Controls > 0 {
-		return p.recoveryTime()
+		least = p.recoveryTime()
 	}
-	return min(p.recoveryTime(), 30*time.Second)
+	return view.Latest(unbroken, view.Latest(h.firstAvailable, h.lastCrash).Add(least))
 }
 
 // outlast is how long a pod must work to do clearly better than one that failed after

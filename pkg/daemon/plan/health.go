@@ -87,6 +87,9 @@ func (p *planner) outlivedCrashes(h *health) bool {
 	return h.working() && p.timers.passed(p.loopEnds(h))
 }
 
+// crashLoops reports whether the pod has crashed more than once, and may do so again.
+func (p *planner) crashLoops(h *health) bool { return h.crashes > 1 && !p.outlivedCrashes(h) }
+
 // lastReport bounds how long a pod has had its status, for a pod that we see for the first time.
 func (p *planner) lastReport(pod *view.Pod) time.Time {
 	if at := view.EndOfSecond(pod.Reported); !pod.Reported.IsZero() && at.Before(p.Now) {

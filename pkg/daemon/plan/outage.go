@@ -19,36 +19,51 @@ func (t *tally) add(failing bool) {
 
 func (t tally) mostFail() bool { return 2*t.failing > t.pods }
 
-// outage reports whether new pods are in trouble while most pods of the previous
+// takeStock notes how the fleet's pods are doing as a whole.
+func (p *planner) takeStock(f *fleet) {
+	var previous, all tally
+	for _, n := range f.nodes {
+		if n.pod == nil || n.Node.Dead {
+			continue
+		}
+		all.add(!n.pod.Ready && !p.onlyStarting(n))
+		if p.runsPrevious(n) {
+			previous.add(!n.pod.Ready)
+		}
+	}
+	f.mostlyBroken, f.previousWorks = all.mostFail(), 2*previous.failing < previous.pods
+}
+
+func (p *planner) runsPrevious(n *nodeState) bool {
+	return p.previous != nil && p.runs(n.pod, p.previous) && !p.runs(n.pod, p.target)
+}
+
+// outage reports whether a verdict is pending while most pods of the previous
 // revision, and most pods in all, are failing too.
 func (p *planner) outage(f *fleet) bool {
 	var previous, all tally
-	newPodTroubled := false
+	pending := false
 	for _, n := range f.nodes {
-		if _, troubled := p.troubled(n); troubled {
-			newPodTroubled = true
-		}
+		_, troubled := p.troubled(n)
+		experiment, _ := p.experimentOn(n)
+		pending = pending || troubled || experiment != nil
 		if !p.canShowOutage(n) {
 			continue
 		}
 		h := &n.memo.pod
-		failing := !h.working() || h.crashes > 1 && !p.outlivedCrashes(h)
+		failing := !h.working() || p.crashLoops(h)
 		all.add(failing)
-		if p.runs(n.pod, p.previous) && !p.runs(n.pod, p.target) {
+		if p.runsPrevious(n) {
 			previous.add(failing)
 		}
 	}
-	return newPodTroubled && previous.mostFail() && all.mostFail()
+	return pending && previous.mostFail() && all.mostFail()
 }
 
 // canShowOutage reports whether the node has a pod that would work if there were no outage.
 func (p *planner) canShowOutage(n *nodeState) bool {
-	h := &n.memo.pod
 	switch {
-	case n.pod == nil:
-		return false
-	// The pod is only starting.
-	case !h.wasReady && n.pod.Trouble == view.NoTrouble && !p.timers.lasted(h.troubleSince(), brokenAfter):
+	case n.pod == nil || p.onlyStarting(n):
 		return false
 	// The rollout has left this old pod behind, and it might fail for ever.
 	case !p.runs(n.pod, p.target) && (n.progress == setAside || p.restored(n.origin)):
@@ -56,6 +71,12 @@ func (p *planner) canShowOutage(n *nodeState) bool {
 	default:
 		return !n.Node.Dead && n.fit.Start && !p.knownBad(n)
 	}
+}
+
+// onlyStarting reports whether the node's pod is young, has never been Ready, and shows no trouble.
+func (p *planner) onlyStarting(n *nodeState) bool {
+	h := &n.memo.pod
+	return !h.wasReady && n.pod.Trouble == view.NoTrouble && !p.timers.lasted(h.troubleSince(), brokenAfter)
 }
 
 func (h *health) countOutages(outage bool) {

@@ -24,7 +24,7 @@ func (p *planner) phase(f *fleet, r *Report) (Phase, string) {
 	if now == stageCanary {
 		switch why := p.promotionNeeded(f, r); {
 		case why == "":
-		case record.Previous != nil && p.mostlyBroken(f):
+		case record.Previous != nil && f.mostlyBroken:
 			return PhaseWaiting, fmt.Sprintf("most pods of the proven revision %s are failing; `rollout abort` gives up revision %s, so that they are judged again: %s",
 				record.Proven.ID, r.Revision, why)
 		default:
@@ -32,6 +32,9 @@ func (p *planner) phase(f *fleet, r *Report) (Phase, string) {
 		}
 	}
 	if why, stalled := p.stall(f); stalled {
+		if record.Rejected() {
+			why = "; the ConfigMap's template was rolled back" + why
+		}
 		return PhaseStalled, progressMessage(r, why) + skippedMessage(r)
 	}
 	switch {
@@ -49,7 +52,7 @@ func (p *planner) finalPhase(r *Report) (Phase, string) {
 	case p.Record.Rejected():
 		return PhaseRolledBack, fmt.Sprintf("back at revision %s: %s", p.Record.Proven.ID, p.Record.Failure.Message)
 	case p.onDelete():
-		return PhaseComplete, fmt.Sprintf("revision %s is stored; under OnDelete, a node gets it when its pod is deleted", r.Revision)
+		return PhaseComplete, fmt.Sprintf("revision %s is stored; %s", r.Revision, StoredOnly)
 	}
 	message := fmt.Sprintf("revision %s is on every node that can take it", r.Revision)
 	if p.Record.Paused {

@@ -50,7 +50,11 @@ type fleet struct {
 	desired int
 	// confirmed are the target's confirmed failures, the oldest first.
 	confirmed []Finding
-	budget    budget
+	// mostlyBroken is set if most pods on live nodes are not Ready, and are not just starting.
+	mostlyBroken bool
+	// previousWorks is set if the previous revision has pods, and most of them are Ready.
+	previousWorks bool
+	budget        budget
 }
 
 func (p *planner) assess(nodes []*nodeState) *fleet {
@@ -61,6 +65,7 @@ func (p *planner) assess(nodes []*nodeState) *fleet {
 			f.desired++
 		}
 	}
+	p.takeStock(f)
 	for _, n := range f.nodes {
 		p.assessNode(n, f)
 		n.cost = p.costOf(n)
@@ -200,6 +205,10 @@ func (p *planner) assessOldPod(n *nodeState) {
 	fit := p.targetOpen.Check(&n.Node.Node)
 	tooLarge := p.target.demand.Exceeds(n.Node.Status.Allocatable)
 	switch {
+	// The skip must not hide the cause.
+	case e.skipped && confirmed != nil:
+		n.verdict = verdict{action: report}
+		p.keep(n, ReasonFailedHere, confirmed.Message, time.Time{})
 	case e.skipped:
 		n.verdict = verdict{action: report}
 		p.keep(n, ReasonSkipped, "skipped by rollout skip", time.Time{})

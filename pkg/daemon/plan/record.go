@@ -33,7 +33,7 @@ type Record struct {
 
 	// Settled is set once this attempt has reached every node that it can: while it is watched, and after.
 	Settled bool `json:"settled,omitempty"`
-	// OnDelete is set if it settled only because the manifest asks for no rollout.
+	// OnDelete is set from when an attempt settles only because the manifest asks for no rollout, until it asks for one.
 	OnDelete bool `json:"onDelete,omitempty"`
 	Paused   bool `json:"paused,omitempty"`
 	// Outage is set while old and new pods fail alike, and no deadline runs.

@@ -74,7 +74,10 @@ func TestFindingsLastAsLongAsTheyMatter(t *testing.T) {
 		"complete":               {rolling.settle("", now).endWatch(), "[Confirmed BadNode Inconclusive Skipped]"},
 		"beside a candidate":     {next, "[Confirmed BadNode]"},
 		"after that has failed":  {next.rollBack("", now), "[Confirmed BadNode]"},
-		"after that is promoted": {next.promote("", now), "[BadNode]"},
+		"after that is promoted": {next.promote("", now), "[Confirmed BadNode]"},
+		"and then retried":       {next.promote("", now).retry("c", now), "[Confirmed]"},
+		"and past its watch":     {next.promote("", now).settle("", now).endWatch(), "[BadNode]"},
+		"and released anew":      {next.promote("", now).settle("", now).Propose(revision("b"), now), "[BadNode]"},
 		"rolled back":            {rolling.rollBack("", now), "[BadNode]"},
 		"retried":                {rolling.retry("b", now), "[]"},
 	} {

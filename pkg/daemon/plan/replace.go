@@ -36,16 +36,16 @@ func (p *planner) updateNodes(f *fleet) {
 				wanted--
 			}
 		case purpose == Mend:
-			if mends > 0 || p.candidate != nil {
+			if mends > 0 {
 				mends--
 				wanted--
-				p.update(n, purpose, was)
+				p.update(n, f, purpose, was)
 			}
 		case purpose == Replace && p.hasNothingToLose(n, f):
-			p.update(n, purpose, was)
+			p.update(n, f, purpose, was)
 		case budget.take(n, purpose):
 			wanted--
-			p.update(n, purpose, was)
+			p.update(n, f, purpose, was)
 		}
 	}
 	if p.candidate == nil {
@@ -146,8 +146,9 @@ func (p *planner) mayTouch(n *nodeState) bool {
 }
 
 // update gives a node a pod of the target.
-func (p *planner) update(n *nodeState, purpose Purpose, was view.PodState) {
+func (p *planner) update(n *nodeState, f *fleet, purpose Purpose, was view.PodState) {
 	origin := &view.Origin{Why: view.Update, Attempt: p.Record.Since, Was: was, Kept: p.keptBefore(n)}
+	origin.InOutage = was == view.WasFailing && f.mostlyBroken && !p.knownBad(n)
 	if revision := p.revisionOf(n.pod); revision != nil {
 		origin.Replaced = string(revision.ID)
 	}

@@ -123,6 +123,9 @@ func (p *planner) report(f *fleet) Report {
 			r.Kept = append(r.Kept, p.keptNote(n, Reason(Unstarted), p.found(n, BadNode).Message))
 		case n.progress == setAside && (n.cost == free || p.Record.Settled):
 			r.Skipped = append(r.Skipped, n.note)
+		// It waits for a slot, to get the proven revision again.
+		case n.progress == outdated && p.knownBad(n) && p.Record.Settled:
+			r.Skipped = append(r.Skipped, p.noteOf(n))
 		case p.holdsUp(n):
 			r.Blocking = append(r.Blocking, p.noteOf(n))
 		}

@@ -55,11 +55,12 @@ func (p *planner) startRound(f *fleet, experiments, recreations []*nodeState) {
 			running++
 		}
 	}
-	failing := count(f.nodes, func(n *nodeState) bool { return n.Busy != Restore && p.canControl(n) })
+	canControl := func(n *nodeState) bool { return n.Busy != Restore && p.canControl(n, f) }
+	failing := count(f.nodes, canControl)
 	// A node that cannot be a control still gets its own experiment.
 	half := max(1, (failing+running+1)/2)
 	experiments = firstOf(experiments, min(limit, half)-running)
-	controls := max(0, failing-count(experiments, p.canControl))
+	controls := max(0, failing-count(experiments, canControl))
 	for _, n := range experiments {
 		p.experiment(n, controls)
 	}
@@ -90,6 +91,7 @@ func (p *planner) carriedOrigin(n *nodeState, why view.Why) *view.Origin {
 	}
 	if p.recentAttempt(before) {
 		origin.Replaced, origin.Kept, origin.Was, origin.Drivers = before.Replaced, before.Kept, before.Was, before.Drivers
+		origin.InOutage = before.InOutage
 	} else if n.cost != free {
 		origin.Was = view.WasUnready
 	}

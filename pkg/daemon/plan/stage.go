@@ -24,6 +24,9 @@ func (p *planner) nextRecord(f *fleet) *Record {
 		r.Paused, r.Clock = paused, p.Now
 		return &r
 	}
+	if r.OnDelete && !p.onDelete() {
+		return new(r.leaveOnDelete(p.stillRunning(f), p.Now))
+	}
 	switch r.stage() {
 	case stageCanary:
 		return cmp.Or(p.judgeRelease(f), p.endCanary(f))
@@ -54,7 +57,7 @@ func (p *planner) judgeRelease(f *fleet) *Record {
 func (p *planner) endCanary(f *fleet) *Record {
 	r := p.Record
 	// The proven revision is not judged beside a candidate, but its watch runs on, unless it is failing.
-	if r.Previous != nil && p.timers.lasted(r.CompletedAt, p.Rollout.Watch.Duration) && !p.mostlyBroken(f) {
+	if r.Previous != nil && p.timers.lasted(r.CompletedAt, p.Rollout.Watch.Duration) && !f.mostlyBroken {
 		return new(r.endWatch())
 	}
 	if r.Paused {
@@ -76,12 +79,6 @@ func (p *planner) promote(r Record, why string) Record {
 	promoted := r.promote(why, p.Now)
 	promoted.Previous, promoted.Findings = cmp.Or(r.Previous, promoted.Previous), r.Findings
 	return promoted.inheritFailures(r.Proven.ID, p.candidate.ID).withoutStaleFailures()
-}
-
-// mostlyBroken reports whether most live nodes that have a pod have no Ready one.
-func (p *planner) mostlyBroken(f *fleet) bool {
-	pods := filter(f.nodes, func(n *nodeState) bool { return n.pod != nil && !n.Node.Dead })
-	return 2*count(pods, func(n *nodeState) bool { return !n.pod.Ready }) > len(pods)
 }
 
 func (p *planner) endRolling(f *fleet) *Record {
@@ -119,11 +116,11 @@ func (p *planner) retrying(n *nodeState) bool {
 // covers reports whether the target is available on at least half of the live
 // nodes. A release that is not is never complete, whatever each node's excuse.
 func (p *planner) covers(f *fleet) bool {
-	lacking := count(f.nodes, func(n *nodeState) bool {
-		return !n.Node.Dead && n.progress != updated && n.progress != notMeant && n.progress != dropping
-	})
-	runsNowhere := len(f.by[updated]) == 0 && len(f.by[setAside]) > 0
-	return lacking <= len(f.by[updated]) && !runsNowhere
+	live := count(f.nodes, func(n *nodeState) bool { return !n.Node.Dead && n.progress != notMeant && n.progress != dropping })
+	// A pod in a crash loop is available now and then, and so is one on a node where all fail after a while.
+	working := count(f.by[updated], func(n *nodeState) bool { return !p.crashLoops(&n.memo.pod) && !p.knownBad(n) })
+	runsNowhere := working == 0 && len(f.by[setAside]) > 0
+	return 2*working >= live && !runsNowhere
 }
 
 func (p *planner) endWatching(f *fleet) *Record {
@@ -150,16 +147,11 @@ func (p *planner) watchGoesOn(f *fleet, end time.Time) bool {
 	}
 }
 
-// endSettled follows a change of the manifest's strategy.
 func (p *planner) endSettled() *Record {
-	switch r := p.Record; {
-	case p.onDelete() == r.OnDelete:
-		return nil
-	case p.onDelete():
-		return new(r.settleOnDelete(p.Now))
-	default:
-		return new(r.reopen(p.Now))
+	if p.onDelete() && !p.Record.OnDelete {
+		return new(p.Record.settleOnDelete(p.Now))
 	}
+	return nil
 }
 
 // endHalted lets the experiments decide once onFailure is no longer pause.

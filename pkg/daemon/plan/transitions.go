@@ -82,7 +82,7 @@ func (r Record) attempt(now time.Time) Record {
 	if r.Settled && !r.OnDelete {
 		r.Began = now
 	}
-	r.Settled, r.OnDelete, r.Outage, r.ProvenHalt, r.NoAnswers = false, false, false, "", NoAnswers{}
+	r.Settled, r.Outage, r.ProvenHalt, r.NoAnswers = false, false, "", NoAnswers{}
 	r.Since, r.Clock = now, now
 	return r.forget(func(f Finding) bool { return f.Kind == Inconclusive })
 }
@@ -159,13 +159,6 @@ func (r Record) retry(revision RevisionID, now time.Time) Record {
 	return r.attempt(now).note(r.Target(), Started, "again, by rollout retry", now)
 }
 
-// reopen goes on with an attempt that OnDelete had ended. It is the same attempt,
-// so the nodes that have lost their pod to it still use budget.
-func (r Record) reopen(now time.Time) Record {
-	r.Settled, r.OnDelete, r.Clock = false, false, now
-	return r.note(r.Proven, Started, "as its manifest no longer says OnDelete", now)
-}
-
 // settle ends the attempt. The message names the nodes that it left behind.
 func (r Record) settle(message string, now time.Time) Record {
 	completes := !r.Rejected() || r.Previous != nil && r.CompletedAt.IsZero()
@@ -177,17 +170,6 @@ func (r Record) settle(message string, now time.Time) Record {
 		return r
 	}
 	return r.note(r.Proven, Completed, message, now)
-}
-
-// settleOnDelete ends an attempt that replaces no pod, and so has nothing to watch.
-func (r Record) settleOnDelete(now time.Time) Record {
-	// What [Record.reopen] goes on with must not be an attempt that had run its course.
-	if r.Settled {
-		r = r.attempt(now)
-	}
-	r = r.settle("", now).endWatch()
-	r.OnDelete = true
-	return r
 }
 
 // endWatch stops judging the proven revision.

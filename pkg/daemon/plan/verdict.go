@@ -2,17 +2,26 @@ package plan
 
 // This file says when a release is rolled back.
 //
-// A failing pod does not show whether its node or the release is at fault. So we
-// run an experiment: we give the node the previous revision. If that works there,
-// the failure is confirmed. So is a refusal by admission that lasts for the
-// deadline, and that the previous revision does not share.
+// A release brings a new revision of the pod template to the nodes. That revision is a
+// candidate until it has worked on a few of them, the canaries. It is then promoted to
+// be the proven revision, and goes to the rest. After that it is watched for a while.
+// Throughout, the previous revision is the one that was proven when the release began.
 //
-// One confirmed failure rejects a candidate. After the promotion, and until the
-// watch ends, more than maxFailed reject the release. It is then rolled back, or
-// halted under onFailure: pause. Only a person's `rollout abort` rolls it back otherwise.
+// A failing pod does not show whether its node or the release is at fault. So we run
+// an experiment: we give the node the previous revision. The failure is confirmed if
+// that works there without a break for 30 seconds, and twice as long as the new pod
+// ever did. So is a refusal by admission that lasts for the deadline, and that the
+// previous revision does not share.
 //
-// Nothing is judged during a pause or under OnDelete, and no experiment starts
-// after three in a row have confirmed nothing.
+// One confirmed failure rolls a candidate back. After the promotion, and until the
+// watch ends, more than maxFailed roll the release back. Nothing else does, but a person:
+// by `rollout abort`, or by putting the previous template back in the ConfigMap.
+//
+// Under onFailure: pause, the release is halted instead. That happens before the
+// experiment that would reject it, so that the failing pod is kept.
+//
+// Only the newest release is judged, and none during a pause or under OnDelete. After
+// three experiments in a row that confirm nothing, only gated nodes get another.
 //
 // Each table below is read from the top, and the first rule that applies decides.
 // The facts that the rules go by are the fields of [evidence].
@@ -30,8 +39,8 @@ type fault int
 const (
 	// releaseFault is a confirmed failure. The node keeps the previous revision.
 	releaseFault fault = iota + 1
-	// nodeFault makes a bad node. It gets the proven revision, and is no canary until it recovers.
-	// Like the next, it gives no answer about the release.
+	// nodeFault makes a bad node, and says nothing about the release. The node
+	// gets the proven revision, and is no canary until it recovers.
 	nodeFault
 	// nobodysFault is a result that may be a coincidence. The node is tried again.
 	nobodysFault
@@ -89,13 +98,16 @@ var newPodRules = []rule{
 	// Room says nothing about the release, and waiting for a deadline would only prolong the gap.
 	{"there is no room for the pod", func(e evidence) bool { return e.noRoom && e.restorable }, verdict{action: restore}},
 	{"the node is known to be bad", func(e evidence) bool { return e.knownBad && (e.overdue || !e.surging) }, verdict{action: report}},
+	// If that was an outage and it ends in time, the node is judged like any other.
+	{"the node's pod was failing along with most others", func(e evidence) bool { return e.failedWithMost && !e.overdue }, verdict{action: wait}},
 	{"the node's pod was already failing", func(e evidence) bool { return e.alreadyFailing && (e.overdue || e.visibleTrouble) }, verdict{action: report}},
-	// Starting, one crash, and any other fault that passes.
+	// The pod may only be starting, or have crashed once.
 	{"the deadline has not passed", func(e evidence) bool { return !e.overdue }, verdict{action: wait}},
 	{"old pods are failing too", func(e evidence) bool { return e.outage }, verdict{action: wait}},
-	// With nowhere to go back to. A pod that no kubelet has tried says nothing about the release.
+	// A pod that no kubelet has tried says nothing about the release. Had it only lacked
+	// room, and were there a revision to go back to, an earlier rule would have applied.
 	{"no pod has reached the node", func(e evidence) bool { return e.noPod || e.noRoom }, verdict{action: report}},
-	// A rollback, a first install, a release past its watch, or a node that only the new revision is meant for.
+	// That is so in a rollback, in a first install, after the watch, and on a node that only the new revision is meant for.
 	{"there is no previous revision to compare with", func(e evidence) bool { return !e.comparable }, verdict{action: report}},
 	// The node gets a working pod back. See experimentRules for why that proves nothing.
 	{"the registry does not answer", func(e evidence) bool { return e.registryUnreachable }, verdict{action: experiment}},

@@ -62,6 +62,8 @@ func TestAFailingNewPodIsNeverBlamedAtOnce(t *testing.T) {
 		{knownBad, evidence{knownBad: true, comparable: true}, verdict{action: report}},
 		{knownBad, evidence{knownBad: true, surging: true, overdue: true, comparable: true}, verdict{action: report}},
 		{young, evidence{knownBad: true, surging: true}, verdict{action: wait}},
+		{"the node's pod was failing along with most others", evidence{alreadyFailing: true, failedWithMost: true, visibleTrouble: true}, verdict{action: wait}},
+		{already, evidence{alreadyFailing: true, failedWithMost: true, overdue: true}, verdict{action: report}},
 		{already, evidence{alreadyFailing: true, visibleTrouble: true}, verdict{action: report}},
 		{already, evidence{alreadyFailing: true, overdue: true, comparable: true}, verdict{action: report}},
 		{young, evidence{alreadyFailing: true}, verdict{action: wait}},
