@@ -10,6 +10,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -110,18 +111,21 @@ func TestFitsNowhere(t *testing.T) {
 
 func TestPassingRefusal(t *testing.T) {
 	e := beside(t)
-	var until atomic.Pointer[time.Time]
-	until.Store(&time.Time{})
-	var refusals atomic.Int32
-	e.Webhook(func(*corev1.Pod) bool { return time.Now().Before(*until.Load()) && refusals.Add(1) > 0 })
+	// The refusals begin with the first pod after the canary.
+	until := sync.OnceValue(func() time.Time { return time.Now().Add(3 * time.Second) })
+	var asked, refusals atomic.Int32
+	e.Webhook(func(pod *corev1.Pod) bool {
+		refuses := image("agent:2")(pod) && asked.Add(1) > 1 && time.Now().Before(until())
+		if refuses {
+			refusals.Add(1)
+		}
+		return refuses
+	})
 	// The rollout has to outlast the deadline by far.
 	e.AddNodes("node", 12)
 	e.roll(quickly, agent("1"))
 	e.Kubelets.Script(func(_ *corev1.Pod, conduct *tc.Conduct) { conduct.Start = 2 * time.Second })
-	e.Configure(quickly, agent("2"))
-	e.event("Promoted")
-	until.Store(new(time.Now().Add(3 * time.Second)))
-	e.rolledOut()
+	e.roll(quickly, agent("2"))
 	e.Must(errors.Join(e.has("agent", census{"agent:2": 12})(), tc.Want(refusals.Load() > 0, "no pod was refused")))
 }
 
