@@ -23,13 +23,13 @@ type Origin struct {
 	Drivers []string `json:"drivers,omitempty"`
 	// Restores counts how often this attempt has gone back on this node.
 	Restores int `json:"restores,omitempty"`
+	// Lasted is the longest time for which the failing pod that this one replaces had worked.
+	Lasted time.Duration `json:"lasted,omitempty"`
 
 	// The rest is set for a restore only. At is its start, and names its experiment.
 	At      time.Time `json:"at,omitzero"`
 	Cause   Cause     `json:"cause,omitempty"`
 	Message string    `json:"message,omitempty"`
-	// Lasted is the longest time for which the new pod had worked without a break.
-	Lasted time.Duration `json:"lasted,omitempty"`
 	// Controls is how many other new pods were failing then, and were left as they were.
 	Controls int `json:"controls,omitempty"`
 }

@@ -22,6 +22,7 @@ const (
 	sound    flaw = ""
 	crashes  flaw = "crashes"
 	late     flaw = "late"     // is Ready for 10 s each time before it crashes
+	fades    flaw = "fades"    // stops being Ready after 20 minutes
 	picky    flaw = "picky"    // crashes on odd nodes
 	missing  flaw = "missing"  // from the registry
 	noDriver flaw = "nodriver" // is Ready, and never registers its CSI driver

@@ -257,6 +257,7 @@ func (w *world) schedule(p *pod, n *node) {
 
 // conduct is the pod's condition now, and when time alone may change that.
 func (w *world) conduct(p *pod, n *node) (condition, time.Time) {
+	const fadesAfter = 20 * time.Minute
 	readyFor := n.crashesAfter
 	if p.flaw() == late {
 		readyFor = 10 * time.Second
@@ -290,6 +291,11 @@ func (w *world) conduct(p *pod, n *node) (condition, time.Time) {
 	case n.wearsOut > 0 && w.lasts(p.bound.Add(n.wearsOut)):
 		return running, p.bound.Add(n.wearsOut)
 	case n.wearsOut > 0:
+		return unready, time.Time{}
+	case flaw == fades && w.lasts(p.bound.Add(fadesAfter)):
+		return running, p.bound.Add(fadesAfter)
+	case flaw == fades:
+		p.set.noteFailure(image(p.Pod), n.Name)
 		return unready, time.Time{}
 	case readyFor == 0:
 		return running, time.Time{}

@@ -216,7 +216,7 @@ func (s *script) applyManifest(name, image string, options []string) {
 	r := &set.rollout
 	for _, option := range options {
 		switch key, value, _ := strings.Cut(option, "="); key {
-		case string(crashes), string(late), string(picky), string(missing), string(noDriver), string(refused), string(rejected):
+		case string(crashes), string(late), string(fades), string(picky), string(missing), string(noDriver), string(refused), string(rejected):
 			set.flaws[image] = flaw(key)
 		case "tolerant":
 			set.tolerates = true

@@ -94,5 +94,5 @@ func (p *planner) hasRecovered(n *nodeState, bad *Finding) bool {
 	if !p.available(n, n.pod) || h.crashes > 0 || !view.EndOfSecond(n.pod.CreationTimestamp.Time).After(bad.Experiment) {
 		return false
 	}
-	return p.timers.lasted(h.workingSince, max(brokenAfter, p.outlast(bad.Lasted)))
+	return p.timers.lasted(h.workingSince, brokenAfter) && p.outlasted(h, bad.Lasted)
 }

@@ -19,8 +19,8 @@ const (
 )
 
 // canControl reports whether the node's pod would be a control of an experiment that starts now.
-func (p *planner) canControl(n *nodeState, f *fleet) bool {
-	return p.longTroubled(n) && !p.failedBeforeUpdate(n, f)
+func (p *planner) canControl(n *nodeState) bool {
+	return p.longTroubled(n) && !p.failedAlone(n)
 }
 
 // longTroubled reports whether the trouble of the node's new pod has lasted long enough to be more than a start.
@@ -34,20 +34,21 @@ func (p *planner) longBefore(n *nodeState, began, t time.Time) bool {
 	return p.recreated(n) || !t.Before(began.Add(p.recoveryTime()))
 }
 
-// failedBeforeUpdate reports whether the node's old pod was failing too, for a cause that may
-// still be there. One that failed along with most others says nothing once those have recovered.
-func (p *planner) failedBeforeUpdate(n *nodeState, f *fleet) bool {
-	if !p.thisAttempt(n.origin) || n.origin.Was != view.WasFailing {
-		return false
-	}
-	return !n.origin.InOutage || !f.previousWorks
+// failedBeforeUpdate reports whether the node's old pod was failing too.
+func (p *planner) failedBeforeUpdate(n *nodeState) bool {
+	return p.thisAttempt(n.origin) && n.origin.Was == view.WasFailing
+}
+
+// failedAlone reports whether its old pod was failing while most others worked, so that the node is likely to have a fault of its own.
+func (p *planner) failedAlone(n *nodeState) bool {
+	return p.failedBeforeUpdate(n) && !n.origin.InOutage
 }
 
 // checkControls asks whether most controls have failed again since the previous revision became steady on a node.
 func (p *planner) checkControls(f *fleet, tested *nodeState, origin *view.Origin, steadyAt time.Time) controlsResult {
 	counts := map[controlsResult]int{}
 	for _, n := range f.nodes {
-		if result, isControl := p.checkControl(n, f, origin.At, steadyAt); isControl {
+		if result, isControl := p.checkControl(n, origin.At, steadyAt); isControl {
 			counts[result]++
 		}
 	}
@@ -67,10 +68,10 @@ func (p *planner) checkControls(f *fleet, tested *nodeState, origin *view.Origin
 }
 
 // checkControl says what has become of one node's pod since an experiment began, if it is a control of that.
-func (p *planner) checkControl(n *nodeState, f *fleet, began, steadyAt time.Time) (result controlsResult, isControl bool) {
+func (p *planner) checkControl(n *nodeState, began, steadyAt time.Time) (result controlsResult, isControl bool) {
 	pod := n.newest()
 	switch h, troubled := p.troubled(n); {
-	case !p.runs(pod, p.target) || pod.CreationTimestamp.After(began) || p.failedBeforeUpdate(n, f):
+	case !p.runs(pod, p.target) || pod.CreationTimestamp.After(began) || p.failedAlone(n):
 		return 0, false
 	case !troubled:
 		return controlsRecovered, p.longBefore(n, h.lastTrouble.from, began) && !h.lastTrouble.to.Before(began)

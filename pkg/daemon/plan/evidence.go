@@ -99,7 +99,9 @@ func (p *planner) newPodEvidence(n *nodeState, f *fleet) evidence {
 	}
 	e.wasAvailable = !h.firstAvailable.IsZero()
 	e.recreated = p.recreated(n)
-	e.alreadyFailing = p.failedBeforeUpdate(n, f) && n.origin.Why == view.Update && !e.wasAvailable
+	// That a pod failed along with most others says nothing of its node, once those have recovered.
+	causeMayRemain := p.failedAlone(n) || p.failedBeforeUpdate(n) && !f.previousWorks
+	e.alreadyFailing = causeMayRemain && n.origin.Why == view.Update && !e.wasAvailable
 	e.failedWithMost = e.alreadyFailing && n.origin.InOutage
 	e.cameBack = !h.working() && (p.found(n, Confirmed) != nil || p.experimenting(n, n.origin))
 	e.restorable = p.wayBack(n) != nil
@@ -126,7 +128,9 @@ func (p *planner) experimentEvidence(n *nodeState, pod *view.Pod, origin *view.O
 	// A pod that is neither steady nor overdue must not hold up other experiments for ever.
 	case !e.steady:
 		patience := 2*p.deadline() + p.MinReady + p.outlast(origin.Lasted)
-		e.overdue = e.overdue || p.overdue(view.Latest(origin.At, p.Record.Clock).Add(patience))
+		// That we could not put the pod in place is not the node's fault.
+		began := view.Latest(origin.At, p.Record.Clock, n.memo.failedWrites.last)
+		e.overdue = e.overdue || p.overdue(began.Add(patience))
 	case origin.Controls > 0:
 		e.controls = p.checkControls(f, n, origin, steadyAt)
 	}

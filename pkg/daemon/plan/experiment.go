@@ -50,18 +50,22 @@ func (p *planner) recoveryTime() time.Duration { return min(p.deadline()/2, 5*ti
 // steadyAt is when the pod of an experiment, if it goes on working, has shown that the previous revision works there.
 func (p *planner) steadyAt(h *health, origin *view.Origin) time.Time {
 	least := min(p.recoveryTime(), 30*time.Second)
-	unbroken := h.workingSince.Add(max(least, p.outlast(origin.Lasted)))
+	unbroken, outlasts := h.workingSince.Add(least), h.runSince.Add(p.outlast(origin.Lasted))
 	// Controls need longer to show whether they recover too.
 	if origin.Controls > 0 {
 		least = p.recoveryTime()
 	}
-	return view.Latest(unbroken, view.Latest(h.firstAvailable, h.lastCrash).Add(least))
+	return view.Latest(unbroken, outlasts, view.Latest(h.firstAvailable, h.lastCrash).Add(least))
 }
 
 // outlast is how long a pod must work to do clearly better than one that failed after
 // a while. On a node that is short of memory, say, a pod of any revision fails like that.
 func (p *planner) outlast(lasted time.Duration) time.Duration {
-	return min(2*lasted, max(p.Rollout.Watch.Duration, 2*p.deadline()))
+	return min(2*lasted, max(p.Rollout.Watch.Duration, 2*p.deadline(), 2*p.Rollout.CanarySoak.Duration))
+}
+
+func (p *planner) outlasted(h *health, lasted time.Duration) bool {
+	return h.working() && p.timers.lasted(h.runSince, p.outlast(lasted))
 }
 
 // troubled reports whether the node has a pod of the target in a stretch of trouble, and returns its health.

@@ -33,7 +33,9 @@ type health struct {
 	restarts   int32
 
 	workingSince time.Time
-	// lasted is the longest stretch of work that has ended.
+	// A run is a time of work that only a crash or a long break ends. The pod last stopped working at stoppedAt.
+	runSince, stoppedAt time.Time
+	// lasted is its longest run, up to the last time that it stopped working.
 	lasted time.Duration
 	// wasReady stays set, and firstAvailable keeps its time.
 	wasReady       bool
@@ -98,6 +100,20 @@ func (p *planner) lastReport(pod *view.Pod) time.Time {
 	return p.Now
 }
 
+// firstSight is what a pod's status tells of its past.
+func (p *planner) firstSight(pod *view.Pod, works bool) health {
+	h := health{pod: pod.UID, firstSeen: p.Now, readyStamp: pod.Changed, restarts: pod.Restarts}
+	if works {
+		h.startWork(p.lastReport(pod))
+	}
+	// It may have been available while we were not looking.
+	if pod.WasReady && !pod.Ready {
+		h.firstAvailable = pod.CreationTimestamp.Time
+		h.lasted = max(0, p.lastReport(pod).Sub(h.firstAvailable)) / time.Duration(pod.Restarts+1)
+	}
+	return h
+}
+
 // follow brings what we know of a pod up to date.
 func (p *planner) follow(n *nodeState, pod *view.Pod, known ...health) health {
 	if pod == nil {
@@ -108,21 +124,19 @@ func (p *planner) follow(n *nodeState, pod *view.Pod, known ...health) health {
 	if i := slices.IndexFunc(known, func(h health) bool { return h.pod == pod.UID }); i >= 0 {
 		h = known[i]
 	} else {
-		h = health{pod: pod.UID, firstSeen: p.Now, readyStamp: pod.Changed, restarts: pod.Restarts, workingSince: since(p.lastReport(pod), works, p.Now)}
-		// It may have been available while we were not looking.
-		if pod.WasReady && !pod.Ready {
-			h.firstAvailable = pod.CreationTimestamp.Time
-			h.lasted = max(0, p.lastReport(pod).Sub(h.firstAvailable))
-		}
+		h = p.firstSight(pod, works)
 	}
+	// The pod may have become available since the last plan, even if it is not so now.
 	p.endTrouble(n, pod, &h)
 
 	crashed := pod.Restarts > h.restarts
-	if h.working() && (!works || crashed || !pod.Changed.Equal(h.readyStamp)) {
-		h.lasted, h.workingSince = max(h.lasted, p.Now.Sub(h.workingSince)), time.Time{}
+	if !works || crashed || !pod.Changed.Equal(h.readyStamp) {
+		h.stopWork(crashed, p.Now)
+	}
+	if works {
+		h.startWork(p.Now)
 	}
 	h.readyStamp, h.restarts, h.wasReady = pod.Changed, pod.Restarts, h.wasReady || pod.WasReady
-	h.workingSince = since(h.workingSince, works, p.Now)
 	h.noRoomSince = since(h.noRoomSince, pod.Trouble == view.Unschedulable && !n.Node.Dead, p.Now)
 	p.followStart(pod, &h)
 	if crashed {
@@ -152,6 +166,23 @@ func (p *planner) followStart(pod *view.Pod, h *health) {
 		slow := cmp.Or(h.workingSince, p.Now).Sub(h.unavailableSince) > p.deadline()/4
 		h.stumbled = h.stumbled || slow || pod.Trouble == view.CannotStart || pod.Trouble == view.CrashLooping
 	}
+}
+
+func (h *health) stopWork(crashed bool, now time.Time) {
+	if h.working() {
+		h.lasted, h.stoppedAt, h.workingSince = max(h.lasted, now.Sub(h.runSince)), now, time.Time{}
+	}
+	if crashed {
+		h.runSince = time.Time{}
+	}
+}
+
+func (h *health) startWork(now time.Time) {
+	if !h.working() && now.Sub(h.stoppedAt) >= brokenAfter {
+		h.runSince = time.Time{}
+	}
+	h.workingSince = cmp.Or(h.workingSince, now)
+	h.runSince = cmp.Or(h.runSince, h.workingSince)
 }
 
 func (h *health) noteCrash(now time.Time) {

@@ -4,6 +4,7 @@ package plan
 // file has the way into that strategy, and the way back to RollingUpdate.
 
 import (
+	"fmt"
 	"slices"
 	"time"
 )
@@ -13,7 +14,7 @@ const StoredOnly = "under OnDelete, a node gets it when its pod is deleted"
 
 // settleOnDelete ends an attempt that replaces no pod, and so has nothing to watch.
 func (r Record) settleOnDelete(now time.Time) Record {
-	// What [Record.leaveOnDelete] goes on with must not be an attempt that had run its course.
+	// What [planner.leaveOnDelete] goes on with must not be an attempt that had run its course.
 	if r.Settled {
 		r = r.attempt(now)
 	}
@@ -24,23 +25,31 @@ func (r Record) settleOnDelete(now time.Time) Record {
 
 // leaveOnDelete goes on with the same attempt, so the nodes that have lost their pod to it still use budget.
 //
-// If most nodes are still running an earlier revision, nothing has proved the stored
-// one. The earlier one is then proven again, and the ConfigMap's template is a candidate.
-func (r Record) leaveOnDelete(stillRunning *Revision, now time.Time) Record {
-	wasSettled := r.Settled
-	r.Settled, r.OnDelete, r.Clock = false, false, now
-	if stillRunning != nil {
-		r.Proven = stillRunning
-		if stillRunning.Equal(r.Desired) {
-			r.Proven = r.Desired
-		}
-		r = r.withoutFailuresOf(r.Desired.ID)
+// If most nodes are still running an earlier revision, the stored one is an unfinished release, and is
+// judged against that. If it works on no node at all, it has not even passed a canary. The earlier
+// revision is then the proven one again, and the ConfigMap's template is a candidate.
+func (p *planner) leaveOnDelete(f *fleet) Record {
+	r, why := p.Record, "as its manifest no longer says OnDelete"
+	r.Settled, r.OnDelete, r.Clock = false, false, p.Now
+	earlier := p.stillRunning(f)
+	if earlier != nil && earlier.Equal(r.Desired) {
+		earlier = r.Desired
 	}
-	// Otherwise a new template has just started its own rollout.
-	if wasSettled {
-		r = r.note(r.Target(), Started, "as its manifest no longer says OnDelete", now)
+	storedWorks := slices.ContainsFunc(f.nodes, func(n *nodeState) bool { return ready(n.pod) && p.runs(n.pod, r.Proven) })
+	switch {
+	case earlier == nil:
+	case storedWorks:
+		r.Previous, r.CompletedAt = earlier, time.Time{}
+	default:
+		why = fmt.Sprintf("%s; no pod of the stored revision %s is Ready, so %s is the proven one again", why, r.Proven.ID, earlier.ID)
+		r.Proven = earlier
+		return r.withoutFailuresOf(r.Desired.ID).note(r.Target(), Started, why, p.Now)
 	}
-	return r
+	// A new template has announced its own start.
+	if !p.Record.Settled {
+		return r
+	}
+	return r.note(r.Target(), Started, why, p.Now)
 }
 
 // stillRunning returns the earlier revision that is Ready on most nodes, if it can be the proven one again, or nil.

@@ -117,7 +117,7 @@ func (p *planner) stall(f *fleet) (why string, stalled bool) {
 		if p.movesOn(n, admitted) {
 			return "", false
 		}
-		if p.thisAttempt(n.origin) && n.pod != nil && n.origin.Restores == 0 {
+		if p.thisAttempt(n.origin) && n.pod != nil && n.origin.Restores == 0 && !p.writesFail(n) {
 			last = view.Latest(last, n.memo.pod.firstSeen, n.memo.pod.firstAvailable)
 		}
 	}

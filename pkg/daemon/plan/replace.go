@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -149,7 +150,7 @@ func (p *planner) mayTouch(n *nodeState) bool {
 func (p *planner) update(n *nodeState, f *fleet, purpose Purpose, was view.PodState) {
 	origin := &view.Origin{Why: view.Update, Attempt: p.Record.Since, Was: was, Kept: p.keptBefore(n)}
 	origin.InOutage = was == view.WasFailing && f.mostlyBroken && !p.knownBad(n)
-	if revision := p.revisionOf(n.pod); revision != nil {
+	if revision := cmp.Or(p.keptBeforeRejected(n), p.revisionOf(n.pod)); revision != nil {
 		origin.Replaced = string(revision.ID)
 	}
 	for _, driver := range n.CSINode.DriversOn(n.Node) {

@@ -152,6 +152,8 @@ func (p *planner) noteOf(n *nodeState) Note {
 	switch {
 	case n.progress == setAside:
 		return n.note
+	case p.writesFail(n):
+		return p.diagnose(n)
 	case origin != nil:
 		return n.noting(ReasonRestoring, "trying the previous revision, after: "+origin.Message)
 	case n.progress == restoring && p.restored(n.origin):

@@ -51,8 +51,10 @@ func (p *planner) answerRequest(f *fleet) *Record {
 	ofRejected := request.Revision == r.Desired.ID && r.Rejected()
 	node := slices.IndexFunc(f.nodes, func(n *nodeState) bool { return n.Name == request.Node })
 	switch {
-	case request.Verb == Promote && (ofTarget && p.candidate != nil || ofRejected && p.candidate == nil):
+	case request.Verb == Promote && ofTarget && p.candidate != nil:
 		r = p.promote(r.pardon(), "by rollout promote")
+	case request.Verb == Promote && ofRejected && p.candidate == nil:
+		r = p.promote(r, "by rollout promote")
 	case request.Verb == Abort && ofTarget && r.Fallback() != nil:
 		r = r.rollBack("aborted by rollout abort", p.Now)
 	case (request.Verb == Resume || request.Verb == Promote) && ofTarget && r.Halted():

@@ -47,15 +47,17 @@ func (p *planner) startRound(f *fleet, experiments, recreations []*nodeState) {
 	limit := min(max(fewExperiments, p.failureLimit(f)+1), mostExperiments)
 	running := 0
 	for _, n := range f.by[restoring] {
-		origin, _ := p.experimentOn(n)
-		if origin != nil && p.Now.Sub(origin.At) > roundOpenFor {
+		switch origin, _ := p.experimentOn(n); {
+		// Outlasting a pod that failed late can take long, and a gated node must not wait for that.
+		case origin != nil && origin.Lasted > 0 && p.timers.lasted(origin.At, p.deadline()):
+			experiments, recreations = filter(experiments, (*nodeState).isGated), filter(recreations, (*nodeState).isGated)
+		case origin != nil && p.Now.Sub(origin.At) > roundOpenFor:
 			return
-		}
-		if origin != nil || n.Busy == Restore {
+		case origin != nil || n.Busy == Restore:
 			running++
 		}
 	}
-	canControl := func(n *nodeState) bool { return n.Busy != Restore && p.canControl(n, f) }
+	canControl := func(n *nodeState) bool { return n.Busy != Restore && p.canControl(n) }
 	failing := count(f.nodes, canControl)
 	// A node that cannot be a control still gets its own experiment.
 	half := max(1, (failing+running+1)/2)
@@ -69,6 +71,7 @@ func (p *planner) startRound(f *fleet, experiments, recreations []*nodeState) {
 	}
 	for _, n := range firstOf(recreations, limit-count(f.nodes, p.onProbation)) {
 		origin := p.carriedOrigin(n, view.Recreate)
+		origin.Lasted = n.memo.pod.lasted
 		p.replace(n, Restore, "a fresh pod may cure it", p.heldPod(p.target, origin))
 	}
 }

@@ -25,7 +25,7 @@ func (p *planner) nextRecord(f *fleet) *Record {
 		return &r
 	}
 	if r.OnDelete && !p.onDelete() {
-		return new(r.leaveOnDelete(p.stillRunning(f), p.Now))
+		return new(p.leaveOnDelete(f))
 	}
 	switch r.stage() {
 	case stageCanary:
@@ -56,12 +56,12 @@ func (p *planner) judgeRelease(f *fleet) *Record {
 
 func (p *planner) endCanary(f *fleet) *Record {
 	r := p.Record
+	if r.Paused {
+		return nil
+	}
 	// The proven revision is not judged beside a candidate, but its watch runs on, unless it is failing.
 	if r.Previous != nil && p.timers.lasted(r.CompletedAt, p.Rollout.Watch.Duration) && !f.mostlyBroken {
 		return new(r.endWatch())
-	}
-	if r.Paused {
-		return nil
 	}
 	why := p.promotion(f)
 	if why == "" {
@@ -117,8 +117,12 @@ func (p *planner) retrying(n *nodeState) bool {
 // nodes. A release that is not is never complete, whatever each node's excuse.
 func (p *planner) covers(f *fleet) bool {
 	live := count(f.nodes, func(n *nodeState) bool { return !n.Node.Dead && n.progress != notMeant && n.progress != dropping })
-	// A pod in a crash loop is available now and then, and so is one on a node where all fail after a while.
-	working := count(f.by[updated], func(n *nodeState) bool { return !p.crashLoops(&n.memo.pod) && !p.knownBad(n) })
+	// A pod that has crash-looped for a whole deadline is available now and then, and so is one on a node where all fail after a while.
+	working := count(f.by[updated], func(n *nodeState) bool {
+		h := &n.memo.pod
+		failed := p.crashLoops(h) && h.lastCrash.Sub(h.loopSince) >= p.deadline()
+		return !failed && !p.knownBad(n)
+	})
 	runsNowhere := working == 0 && len(f.by[setAside]) > 0
 	return 2*working >= live && !runsNowhere
 }
@@ -172,6 +176,9 @@ func (p *planner) holdsWatchOpen(n *nodeState, end time.Time) bool {
 	case n.progress == setAside || n.progress == notMeant:
 		return false
 	case n.progress == restoring || p.onProbation(n):
+		return true
+	// A fresh pod has cured nothing until it has outlasted the one before it.
+	case p.recreated(n) && p.runs(n.pod, p.target) && !p.outlasted(h, n.origin.Lasted):
 		return true
 	default:
 		// We cannot tell since when a pod has been failing that was so when we first saw it.

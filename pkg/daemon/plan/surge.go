@@ -39,6 +39,9 @@ func (p *planner) finishHeld(n *nodeState) {
 	// budget allows stopping a Ready pod must then be asked again.
 	case old.Ready && (held.Waits || p.runs(old, p.target)):
 		withdraw("the node has a better pod")
+	// The built-in controller has filled the node with the same revision.
+	case held.Waits && p.runs(held, p.target) && p.runs(old, p.target):
+		withdraw("the node has such a pod already")
 	case held.Waits:
 		p.start(n, Upkeep, "the new pod waits for the old one to go", removeFailing(old), handOver(held))
 	case p.restored(held.Origin):

@@ -9,7 +9,7 @@ package plan
 //
 // A failing pod does not show whether its node or the release is at fault. So we run
 // an experiment: we give the node the previous revision. The failure is confirmed if
-// that works there without a break for 30 seconds, and twice as long as the new pod
+// that works there for 30 seconds on end, and lasts twice as long as the new pod
 // ever did. So is a refusal by admission that lasts for the deadline, and that the
 // previous revision does not share.
 //
@@ -158,8 +158,8 @@ func (p *planner) failureLimit(f *fleet) int {
 	}
 	// Nodes that leave afterwards do not make a failure one too many.
 	nodes := f.desired
-	if failures := f.confirmed; len(failures) > 0 {
-		nodes = max(nodes, failures[len(failures)-1].Nodes)
+	for _, failure := range f.confirmed {
+		nodes = max(nodes, failure.Nodes)
 	}
 	return scale(&p.Rollout.MaxFailed, nodes, false)
 }
