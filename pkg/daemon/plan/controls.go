@@ -18,12 +18,8 @@ const (
 	controlsRecovered
 )
 
-// canControl reports whether the node's pod would be a control of an experiment that starts now.
-func (p *planner) canControl(n *nodeState) bool {
-	return p.longTroubled(n) && !p.failedAlone(n)
-}
-
-// longTroubled reports whether the trouble of the node's new pod has lasted long enough to be more than a start.
+// longTroubled reports whether the trouble of the node's new pod has lasted long
+// enough to be more than a start. Such a pod is a control of an experiment that starts now.
 func (p *planner) longTroubled(n *nodeState) bool {
 	h, troubled := p.troubled(n)
 	return troubled && h.noRoomSince.IsZero() && p.longBefore(n, h.troubleSince(), p.Now)
@@ -71,10 +67,13 @@ func (p *planner) checkControls(f *fleet, tested *nodeState, origin *view.Origin
 func (p *planner) checkControl(n *nodeState, began, steadyAt time.Time) (result controlsResult, isControl bool) {
 	pod := n.newest()
 	switch h, troubled := p.troubled(n); {
-	case !p.runs(pod, p.target) || pod.CreationTimestamp.After(began) || p.failedAlone(n):
+	case !p.runs(pod, p.target) || pod.CreationTimestamp.After(began):
 		return 0, false
 	case !troubled:
 		return controlsRecovered, p.longBefore(n, h.lastTrouble.from, began) && !h.lastTrouble.to.Before(began)
+	// Its recovery would say something, but that it goes on failing does not.
+	case p.failedAlone(n):
+		return 0, false
 	case !h.working() || h.workingSince.After(steadyAt):
 		return controlsStillFail, true
 	// It works, but a crash loop passes through Ready.

@@ -23,10 +23,10 @@ func (t tally) mostFail() bool { return 2*t.failing > t.pods }
 func (p *planner) takeStock(f *fleet) {
 	var previous, all tally
 	for _, n := range f.nodes {
-		if n.pod == nil || n.Node.Dead {
+		if n.pod == nil || n.Node.Dead || p.onlyStarting(n) {
 			continue
 		}
-		all.add(!n.pod.Ready && !p.onlyStarting(n))
+		all.add(!n.pod.Ready)
 		if p.runsPrevious(n) {
 			previous.add(!n.pod.Ready)
 		}

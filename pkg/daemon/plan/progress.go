@@ -50,7 +50,7 @@ type fleet struct {
 	desired int
 	// confirmed are the target's confirmed failures, the oldest first.
 	confirmed []Finding
-	// mostlyBroken is set if most pods on live nodes are not Ready, and are not just starting.
+	// mostlyBroken is set if most pods on live nodes are not Ready. Those that are only starting are left out.
 	mostlyBroken bool
 	// previousWorks is set if the previous revision has pods, and most of them are Ready.
 	previousWorks bool

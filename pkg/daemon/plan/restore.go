@@ -57,7 +57,7 @@ func (p *planner) startRound(f *fleet, experiments, recreations []*nodeState) {
 			running++
 		}
 	}
-	canControl := func(n *nodeState) bool { return n.Busy != Restore && p.canControl(n) }
+	canControl := func(n *nodeState) bool { return n.Busy != Restore && p.longTroubled(n) }
 	failing := count(f.nodes, canControl)
 	// A node that cannot be a control still gets its own experiment.
 	half := max(1, (failing+running+1)/2)
