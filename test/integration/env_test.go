@@ -16,6 +16,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/kubernetes"
 
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
 	tc "github.com/dsreadinesscontroller/ds-readiness-controller/internal/testcluster"
@@ -137,7 +138,8 @@ func (e *env) pods(app string) []corev1.Pod {
 	e.T.Helper()
 	list, err := e.Client.CoreV1().Pods("").List(e.Context, metav1.ListOptions{LabelSelector: "app=" + app})
 	e.Must(err)
-	return list.Items
+	// A delete that was cut short leaves such a pod to the pod collector, which does not run here.
+	return slices.DeleteFunc(list.Items, func(pod corev1.Pod) bool { return pod.DeletionTimestamp != nil && pod.Spec.NodeName == "" })
 }
 
 // podOn waits until a node has exactly one pod of the DaemonSet.
@@ -318,6 +320,18 @@ spec: {policyName: deny, validationActions: [Deny]}
 	return func() {
 		e.Must(e.Client.AdmissionregistrationV1().ValidatingAdmissionPolicyBindings().Delete(e.Context, "deny", metav1.DeleteOptions{}))
 	}
+}
+
+// awaitNodePolicy returns once the installed policy is in force, which takes the apiserver a moment.
+func (e *env) awaitNodePolicy() {
+	e.T.Helper()
+	e.AddNode("probe")
+	nodes := kubernetes.NewForConfigOrDie(e.ServiceAccount()).CoreV1().Nodes()
+	e.Eventually(func() error {
+		_, err := nodes.Patch(e.Context, "probe", types.MergePatchType, []byte(`{"spec":{"unschedulable":true}}`), metav1.PatchOptions{DryRun: dryRun})
+		return contains(fmt.Sprint(err), "the controller may change nothing")
+	})
+	e.Must(e.Client.CoreV1().Nodes().Delete(e.Context, "probe", metav1.DeleteOptions{}))
 }
 
 func barePod(name string, template corev1.PodTemplateSpec, node string) *corev1.Pod {

@@ -151,6 +151,25 @@ func TestStuckCanary(t *testing.T) {
 	e.condition(daemon.NodesSkipped, "True OldPodStopping", "node-1")
 }
 
+// A finalizer can keep a deleted pod that was never bound, and so can a delete that is cut short.
+func TestDeletedPodThatNeverStartedHoldsNothingUp(t *testing.T) {
+	both(t, func(e *env) {
+		e.AddNodes("node", 2)
+		e.roll("", agent("1"))
+		running := e.podOn("agent", "node-1")
+		stray := &corev1.Pod{
+			ObjectMeta: metav1.ObjectMeta{
+				GenerateName: running.GenerateName, Labels: running.Labels, OwnerReferences: running.OwnerReferences, Finalizers: []string{"example.com/hold"},
+			},
+			Spec: *running.Spec.DeepCopy(),
+		}
+		stray.Spec.NodeName, stray.Spec.SchedulingGates = "", []corev1.PodSchedulingGate{{Name: "example.com/wait"}}
+		e.Must(e.Client.CoreV1().Pods(tc.Namespace).Delete(e.Context, e.createPod(stray).Name, metav1.DeleteOptions{}))
+		e.roll("", agent("2"))
+		e.Eventually(e.has("agent", census{"agent:2": 2}))
+	})
+}
+
 func TestSkipFreesAStuckNodesSlot(t *testing.T) {
 	e := beside(t)
 	e.AddNodes("node", 4)

@@ -64,7 +64,8 @@ func (p *planner) sortPod(n *nodeState, pod *view.Pod) {
 	switch {
 	case orphan && !selected:
 	case pod.Terminating():
-		if !pod.Terminal() {
+		// A deleted pod cannot be bound any more, so one that is not bound will never run.
+		if pod.Bound && !pod.Terminal() {
 			n.leaving = append(n.leaving, pod)
 		}
 	case !held && (!owned || !selected):
