@@ -234,6 +234,7 @@ func TestMixedFleet(t *testing.T) {
 
 func TestRequireNamesWhatTheGateWaitsFor(t *testing.T) {
 	e := beside(t)
+	e.awaitNodePolicy()
 	e.roll("gate: {require: [agent], taint: 'example.com/starting:NoSchedule'}", agent("1"), csi("broken"))
 	e.AddNode("node", tc.Tainted(corev1.Taint{Key: "example.com/starting", Effect: corev1.TaintEffectNoSchedule}))
 	// The installed policy knows only the default key, and says so.

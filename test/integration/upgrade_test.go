@@ -2,7 +2,6 @@ package integration
 
 import (
 	"errors"
-	"strings"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
@@ -37,9 +36,10 @@ func TestUpgradeAndDowngrade(t *testing.T) {
 	e.Eventually(e.has("agent", census{"agent:1": 5, "agent:2": 1, "agent:2 unready": 2}))
 	e.Eventually(e.has("csi", census{"csi:1": 6}))
 	e.Must(e.controller.Stop())
-	// It rolled back with no experiment, which today's watcher holds against it.
-	broken := e.Promises.Take()
-	e.Must(errors.Join(equal("broken promises", 1, len(broken)), contains(strings.Join(broken, "\n"), "Fair: csi")))
+	// It rolled back with no experiment. The watcher holds that against it, unless the old pod was back within a second.
+	for _, broken := range e.Promises.Take() {
+		e.Must(contains(broken, "Fair: csi"))
+	}
 	history, stays, csiStays := output(released, "rollout", "history", "csi", "-o", "json"), e.unrestarted("agent", "csi"), e.unrestarted("csi")
 
 	e.run()
