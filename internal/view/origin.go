@@ -30,6 +30,8 @@ type Origin struct {
 	At      time.Time `json:"at,omitzero"`
 	Cause   Cause     `json:"cause,omitempty"`
 	Message string    `json:"message,omitempty"`
+	// AfterOutage is set if the new pod had been failing through an outage of old and new pods.
+	AfterOutage bool `json:"afterOutage,omitempty"`
 	// Controls is how many other new pods were failing then, and were left as they were.
 	Controls int `json:"controls,omitempty"`
 }

@@ -153,16 +153,23 @@ func (w *world) forgetWhatOnlyMemoryKnew() {
 	for _, set := range w.sets {
 		for name := range set.harmed {
 			set.forgotten.Insert(name)
+			// A pod that we put there later cannot bring that back.
+			if !slices.ContainsFunc(set.pods[name], (*pod).showsOrigin) {
+				set.harmed.Delete(name)
+			}
 		}
 	}
 }
+
+// showsOrigin reports whether the pod is one that we put in the place of another, and is not deleted.
+func (p *pod) showsOrigin() bool { return (p.waited || p.surged) && p.DeletionTimestamp == nil }
 
 func (w *world) stillHarmed(set *daemonSet) []string {
 	return slices.DeleteFunc(sets.List(set.harmed), func(name string) bool {
 		n := w.node(name)
 		// A node on which no new pod can run uses no budget.
 		unfit := n.has(dedicated.Key) || w.lasts(n.changedAt.Add(reaction))
-		annotated := slices.ContainsFunc(set.pods[name], func(p *pod) bool { return (p.waited || p.surged) && p.DeletionTimestamp == nil })
+		annotated := slices.ContainsFunc(set.pods[name], (*pod).showsOrigin)
 		return unfit || set.skipped.Has(name) || set.forgotten.Has(name) && !annotated || slices.ContainsFunc(set.pods[name], w.available)
 	})
 }

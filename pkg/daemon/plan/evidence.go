@@ -48,6 +48,8 @@ type evidence struct {
 	steady bool
 	// stumbled pods were in visible trouble at first, or took over a quarter of the deadline to work.
 	stumbled bool
+	// afterOutage is set if the new pod had been failing through an outage.
+	afterOutage bool
 	// repeated is set if this is not the first time that this attempt has restored the node.
 	repeated bool
 	// controls is what became of the failing new pods that the experiment left alone.
@@ -122,6 +124,7 @@ func (p *planner) experimentEvidence(n *nodeState, pod *view.Pod, origin *view.O
 	e.noRoom = e.noRoom || p.restoreEnded(n, origin)
 	e.registryUnreachable = origin.Cause == view.PullFailed
 	e.stumbled, e.repeated = h.stumbled, origin.Restores > 1
+	e.afterOutage = origin.AfterOutage
 	steadyAt := p.steadyAt(h, origin)
 	e.steady = p.available(n, pod) && p.timers.passed(steadyAt)
 	switch {

@@ -118,7 +118,8 @@ func (p *planner) experiment(n *nodeState, controls int) {
 		cause = view.PullFailed
 	}
 	origin := p.restoreOrigin(n, cause, p.failureMessage(n))
-	origin.Controls, origin.Lasted = controls, n.healthOf(n.newest()).lasted
+	h := n.healthOf(n.newest())
+	origin.Controls, origin.Lasted, origin.AfterOutage = controls, h.lasted, h.outages > 0
 	create := p.heldPod(p.previousFor(n, origin), origin)
 	if n.held == nil {
 		p.replace(n, Restore, why, create)

@@ -130,6 +130,8 @@ var experimentRules = []rule{
 	{"the other failing pods recovered with it", func(e evidence) bool { return e.controls == controlsRecovered }, verdict{conclude, nobodysFault}},
 	// A fault of the node, or of something that pods need to start, may have ended just then.
 	{"the previous revision had trouble at first", func(e evidence) bool { return e.stumbled && !e.repeated }, verdict{conclude, likelyReleaseFault}},
+	// The outage may have left the pod stuck, or hidden that it worked at first. Only a fresh one can tell.
+	{"the new pod had been through an outage", func(e evidence) bool { return e.afterOutage && !e.repeated }, verdict{conclude, likelyReleaseFault}},
 	{"the previous revision works where the new one did not", always, verdict{conclude, releaseFault}},
 }
 

@@ -91,6 +91,8 @@ func TestOnlyAPreviousRevisionThatWorksConfirmsAFailure(t *testing.T) {
 		{"the previous revision is not available yet", evidence{registryUnreachable: true}, verdict{action: wait}},
 		{"the new pod had lacked only its registry", evidence{steady: true, registryUnreachable: true}, verdict{conclude, nobodysFault}},
 		{"the previous revision had trouble at first", evidence{steady: true, stumbled: true}, verdict{conclude, likelyReleaseFault}},
+		{"the new pod had been through an outage", evidence{steady: true, afterOutage: true}, verdict{conclude, likelyReleaseFault}},
+		{"the previous revision works where the new one did not", evidence{steady: true, afterOutage: true, repeated: true}, verdict{conclude, releaseFault}},
 		{"the previous revision works where the new one did not", evidence{steady: true, stumbled: true, repeated: true}, verdict{conclude, releaseFault}},
 		{"the other failing pods may be recovering", evidence{steady: true, stumbled: true, controls: controlsUndecided}, verdict{action: wait}},
 		{"the other failing pods recovered with it", evidence{steady: true, stumbled: true, controls: controlsRecovered}, verdict{conclude, nobodysFault}},
