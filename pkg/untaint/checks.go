@@ -44,6 +44,8 @@ type subject struct {
 	node *view.Node
 	fit  scheduling.Fit
 	pod  *view.Pod // the one that is nearest to serving, or nil
+	// replacing is set if we created one of the node's pods in place of another.
+	replacing bool
 }
 
 // check is a statement of fact. Each may take those before it to hold.
@@ -124,12 +126,20 @@ func newSubject(snapshot Snapshot, required Required) subject {
 	s := subject{Required: required, gate: snapshot.Gate, node: snapshot.Node}
 	s.fit = required.Constraints.Tolerating(s.gate.Toleration()).Check(&s.node.Node)
 	for _, pod := range required.Pods {
-		ours := required.UID != "" && (pod.Controller.UID == required.UID || pod.Held(required.Key.Name))
-		if ours && (s.pod == nil || cmp.Or(s.nearness(pod)-s.nearness(s.pod), cmp.Compare(s.pod.Name, pod.Name)) > 0) {
+		if ours := required.UID != "" && (pod.Controller.UID == required.UID || pod.Held(required.Key.Name)); !ours {
+			continue
+		}
+		if s.pod == nil || s.prefers(pod, s.pod) {
 			s.pod = pod
 		}
+		s.replacing = s.replacing || pod.Origin != nil && !pod.Predates(s.node)
 	}
 	return s
+}
+
+// prefers picks the pod that is nearer to serving, and then the younger, whose clock runs out last.
+func (s subject) prefers(a, b *view.Pod) bool {
+	return cmp.Or(s.nearness(a)-s.nearness(b), a.CreationTimestamp.Compare(b.CreationTimestamp.Time), cmp.Compare(a.UID, b.UID)) > 0
 }
 
 func (s subject) nearness(pod *view.Pod) int {
@@ -140,12 +150,14 @@ func (s subject) nearness(pod *view.Pod) int {
 		return 1
 	case pod.Terminal():
 		return 2
-	case !pod.Bound:
+	case pod.Waits:
 		return 3
-	case !pod.Ready:
+	case !pod.Bound:
 		return 4
-	default:
+	case !pod.Ready:
 		return 5
+	default:
+		return 6
 	}
 }
 

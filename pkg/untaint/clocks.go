@@ -29,8 +29,8 @@ func (c *clocks) observe(s subject, absent bool) {
 	since := view.Latest(c.gated, s.Since)
 	c.required = view.Latest(c.required, since)
 	switch {
-	// The node has had a pod, and we are replacing it.
-	case absent && s.pod != nil && s.pod.Origin != nil:
+	// The node has had a pod.
+	case absent && s.replacing:
 		c.unstarted = true
 	case absent && (c.absent.IsZero() || since.Before(c.absent)):
 		c.absent = since

@@ -7,6 +7,7 @@ import (
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
@@ -39,6 +40,24 @@ func (s *scene) exclude() {
 	ds := &appsv1.DaemonSet{ObjectMeta: metav1.ObjectMeta{UID: "agent"}}
 	ds.Spec.Template.Spec.NodeSelector = map[string]string{"os": "other"}
 	*s.set = untaint.Required{}.Stored(ds)
+}
+
+// After a late hand-over a node has our waiting pod and the built-in controller's, both with random names.
+func TestTwoPodsGiveOneDecision(t *testing.T) {
+	for _, podNames := range [][2]string{{"agent-a", "agent-z"}, {"agent-z", "agent-a"}} {
+		s := newScene()
+		ours, builtins := *s.pod, *s.pod
+		ours.Name, ours.UID, ours.Bound, ours.Ready = podNames[0], types.UID(podNames[0]), false, false
+		ours.Waits, ours.Origin = true, &view.Origin{Why: view.Update}
+		builtins.Name, builtins.UID, builtins.Bound, builtins.Ready = podNames[1], types.UID(podNames[1]), false, false
+		builtins.Trouble = view.Unschedulable
+		s.set.Pods = []*view.Pod{&ours, &builtins}
+		s.Now, s.Gate.OnTimeout = minute(6), config.TimeoutRemove
+
+		if d := untaint.Decide(s.Snapshot); d.Open || d.Phase != untaint.WaitingForPods || d.Reason != untaint.PodUnschedulable {
+			t.Errorf("ours is %s: got %s, %s and open %t", ours.Name, d.Phase, d.Reason, d.Open)
+		}
+	}
 }
 
 func TestDecide(t *testing.T) {
