@@ -6,13 +6,16 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
+	extensions "k8s.io/api/extensions/v1beta1"
 	"k8s.io/apimachinery/pkg/api/equality"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/klog/v2"
 	"k8s.io/utils/ptr"
@@ -61,6 +64,7 @@ func (d *daemonSetObject) store(ctx context.Context, gate config.Gate, manifest 
 	var stored *appsv1.DaemonSet
 	var err error
 	if before == nil {
+		wanted.Annotations[appsv1.DeprecatedTemplateGeneration] = strconv.FormatInt(d.unusedGeneration(wanted), 10)
 		stored, err = client.Create(ctx, wanted, metav1.CreateOptions{})
 	} else {
 		if err := checkOwnable(before, manifest, d.ConfigMap); err != nil {
@@ -82,6 +86,30 @@ func (d *daemonSetObject) store(ctx context.Context, gate config.Gate, manifest 
 	}
 	d.announceStore(ctx, before, proven)
 	return d.reader.template(stored).own, nil
+}
+
+// unusedGeneration is a template generation that no pod of an earlier DaemonSet of this name has.
+// The apiserver would start again at 1, and an orphan with that label would pass for up to date.
+func (d *daemonSetObject) unusedGeneration(ds *appsv1.DaemonSet) int64 {
+	var used []string
+	// The cache may not show the last pods of the DaemonSet that we knew.
+	if d.written != nil {
+		used = append(used, d.written.Annotations[appsv1.DeprecatedTemplateGeneration])
+	}
+	selector := selectorOf(ds)
+	for _, pod := range d.cache.Pods.List() {
+		if selector.Matches(labels.Set(pod.Labels)) {
+			used = append(used, pod.Labels[extensions.DaemonSetTemplateGenerationKey])
+		}
+	}
+	var highest int64
+	for _, text := range used {
+		// Anyone can write a label, and one that is out of range must not overflow the count.
+		if generation, err := strconv.ParseInt(text, 10, 32); err == nil {
+			highest = max(highest, generation)
+		}
+	}
+	return highest + 1
 }
 
 func (d *daemonSetObject) patchStatus(ctx context.Context, body patch.Object) error {

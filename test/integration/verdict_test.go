@@ -364,8 +364,14 @@ func TestOrphanedInMidSurge(t *testing.T) {
 	e.Eventually(func() error { return tc.Want(e.stored("agent").UID != before.UID, "the DaemonSet is not stored again") })
 	e.quiet()
 	e.Must(surging())
+	// The built-in controller takes a pod with the DaemonSet's template generation to be up to date.
+	e.Eventually(func() error {
+		status := e.stored("agent").Status
+		return equal("nodes with a pod, and with an updated one", []int32{8, 0}, []int32{status.CurrentNumberScheduled, status.UpdatedNumberScheduled})
+	})
 	e.Kubelets.Script(nil)
 	e.rolledOut()
+	e.Eventually(e.has("agent", census{"agent:2": 8}))
 	tally := e.Promises.Tally("agent")
 	e.Must(equal("most nodes with two pods, and with none", []int{2, 0}, []int{tally.MostDoubled, tally.MostDown}))
 }

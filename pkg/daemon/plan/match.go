@@ -47,7 +47,7 @@ func (p *planner) revisionOf(pod *view.Pod) *Revision {
 	if r := p.known[RevisionID(pod.Labels[names.Revision])]; r != nil {
 		return r
 	}
-	// The generation starts again at 1 when a DaemonSet is recreated.
+	// The generation starts again at 1 when somebody else recreates a DaemonSet.
 	generation, labelled := pod.Labels[extensions.DaemonSetTemplateGenerationKey]
 	if labelled && p.Stored.Proven && generation == p.Stored.Generation && !pod.CreationTimestamp.Time.Before(p.Stored.Created) {
 		return p.Record.Proven
