@@ -67,10 +67,17 @@ type apiserver struct {
 	writes map[string][]string // by user agent
 	// firstRefusal and lastRefusal are of the creations of pods.
 	firstRefusal, lastRefusal time.Time
+	delays                    map[podRequest]time.Duration
 }
 
+// podRequest is a kind of request about pods.
+type podRequest struct{ agent, method string }
+
 func startAPIServer(t testing.TB) *apiserver {
-	a := &apiserver{t: t, prefix: "/" + rand.String(10), certs: t.TempDir(), address: "127.0.0.1:0", writes: map[string][]string{}}
+	a := &apiserver{
+		t: t, prefix: "/" + rand.String(10), certs: t.TempDir(), address: "127.0.0.1:0",
+		writes: map[string][]string{}, delays: map[podRequest]time.Duration{},
+	}
 	a.start()
 	t.Cleanup(func() { a.stop() })
 	return a
@@ -106,7 +113,7 @@ func (a *apiserver) start() {
 		ModifyServerConfig: func(config *controlplane.Config) {
 			chain := config.ControlPlane.Generic.BuildHandlerChainFunc
 			config.ControlPlane.Generic.BuildHandlerChainFunc = func(api http.Handler, c *genericapiserver.Config) http.Handler {
-				return chain(a.recording(api), c)
+				return chain(a.recording(a.delaying(api)), c)
 			}
 		},
 	})
@@ -141,6 +148,25 @@ func (a *apiserver) Admin() *rest.Config { return rest.CopyConfig(a.admin) }
 func (a *apiserver) RestartAPIServer() {
 	a.stop()
 	a.start()
+}
+
+// DelayPodRequests holds up each request about pods that has a user agent and an HTTP method.
+func (a *apiserver) DelayPodRequests(agent, method string, delay time.Duration) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.delays[podRequest{agent, method}] = delay
+}
+
+func (a *apiserver) delaying(next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if strings.Contains(r.URL.Path, "/pods") {
+			a.mu.Lock()
+			delay := a.delays[podRequest{r.UserAgent(), r.Method}]
+			a.mu.Unlock()
+			time.Sleep(delay)
+		}
+		next.ServeHTTP(w, r)
+	})
 }
 
 func (a *apiserver) recording(next http.Handler) http.Handler {

@@ -126,7 +126,7 @@ func newSubject(snapshot Snapshot, required Required) subject {
 	s := subject{Required: required, gate: snapshot.Gate, node: snapshot.Node}
 	s.fit = required.Constraints.Tolerating(s.gate.Toleration()).Check(&s.node.Node)
 	for _, pod := range required.Pods {
-		if ours := required.UID != "" && (pod.Controller.UID == required.UID || pod.Held(required.Key.Name)); !ours {
+		if !required.has(pod) {
 			continue
 		}
 		if s.pod == nil || s.prefers(pod, s.pod) {

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
@@ -40,15 +42,30 @@ type Required struct {
 	Pods []*view.Pod
 	// Refusal is admission's answer, if it refused the node's last pod.
 	Refusal string
+
+	selector *metav1.LabelSelector
 }
 
 // Stored fills in what the DaemonSet object says. It may be nil.
 func (r Required) Stored(ds *appsv1.DaemonSet) Required {
 	r.Known = true
 	if ds != nil {
-		r.UID, r.Constraints = ds.UID, scheduling.For(&ds.Spec.Template.Spec)
+		r.UID, r.Constraints, r.selector = ds.UID, scheduling.For(&ds.Spec.Template.Spec), ds.Spec.Selector
 	}
 	return r
+}
+
+// has reports whether a pod is the DaemonSet's, or is on its way to being so in a hand-over.
+func (r Required) has(pod *view.Pod) bool {
+	switch {
+	case r.UID == "":
+		return false
+	case pod.Offered && pod.Controller.UID == "":
+		selector, err := metav1.LabelSelectorAsSelector(r.selector)
+		return err == nil && selector.Matches(labels.Set(pod.Labels))
+	default:
+		return pod.Controller.UID == r.UID || pod.Held(r.Key.Name)
+	}
 }
 
 // Phase is the one word for where a gated node stands.

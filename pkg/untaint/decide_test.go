@@ -31,7 +31,9 @@ func newScene() *scene {
 	s.Node.UID, s.Node.CreationTimestamp, s.Node.Spec.Taints = "machine", metav1.NewTime(joined), []corev1.Taint{gate.Taint}
 	s.pod = &view.Pod{Bound: true, Ready: true, Started: minute(1), Controller: view.Controller{UID: "agent"}}
 	s.pod.CreationTimestamp = metav1.NewTime(joined)
-	s.Required = []untaint.Required{untaint.Required{Pods: []*view.Pod{s.pod}}.Stored(&appsv1.DaemonSet{ObjectMeta: metav1.ObjectMeta{UID: "agent"}})}
+	s.pod.Labels = map[string]string{"app": "agent"}
+	ds := &appsv1.DaemonSet{ObjectMeta: metav1.ObjectMeta{UID: "agent"}, Spec: appsv1.DaemonSetSpec{Selector: &metav1.LabelSelector{MatchLabels: s.pod.Labels}}}
+	s.Required = []untaint.Required{untaint.Required{Pods: []*view.Pod{s.pod}}.Stored(ds)}
 	s.set = &s.Required[0]
 	return s
 }
@@ -63,6 +65,7 @@ func TestTwoPodsGiveOneDecision(t *testing.T) {
 func TestDecide(t *testing.T) {
 	const none = -1
 	missing, unready := func(s *scene) { s.set.Pods = nil }, func(s *scene) { s.pod.Ready = false }
+	orphan := func(s *scene) { s.pod.Controller = view.Controller{} }
 	for name, c := range map[string]struct {
 		change   func(*scene)
 		phase    untaint.Phase
@@ -74,6 +77,9 @@ func TestDecide(t *testing.T) {
 		"Ready long after timeouts": {func(s *scene) { s.Now = minute(999) }, untaint.Opening, "", none, true},
 		"missing":                   {missing, untaint.WaitingForPods, untaint.PodMissing, 5, false},
 		"another's pod":             {func(s *scene) { s.pod.Controller.UID = "other" }, untaint.WaitingForPods, untaint.PodMissing, 5, false},
+		"an orphan":                 {orphan, untaint.WaitingForPods, untaint.PodMissing, 5, false},
+		"in a hand-over":            {func(s *scene) { orphan(s); unready(s); s.pod.Offered = true }, untaint.Starting, untaint.PodNotReady, 11, false},
+		"in another's hand-over":    {func(s *scene) { orphan(s); s.pod.Offered, s.pod.Labels = true, nil }, untaint.WaitingForPods, untaint.PodMissing, 5, false},
 		"refused":                   {func(s *scene) { missing(s); s.set.Refusal = "no" }, untaint.CreationFailing, untaint.PodRefused, 5, false},
 		"created after a refusal":   {func(s *scene) { unready(s); s.set.Refusal = "no" }, untaint.Starting, untaint.PodNotReady, 11, false},
 		"of an earlier machine":     {func(s *scene) { s.pod.CreationTimestamp.Time = minute(-1) }, untaint.WaitingForPods, untaint.PodStale, 5, false},

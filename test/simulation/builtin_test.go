@@ -152,6 +152,9 @@ func (w *world) syncBuiltinNode(set *daemonSet, ds *appsv1.DaemonSet, n *node) {
 		return cmp.Or(-cmp.Compare(x.Spec.NodeName, y.Spec.NodeName), x.CreationTimestamp.Compare(y.CreationTimestamp.Time), cmp.Compare(x.UID[7], y.UID[7]))
 	})
 	for _, cached := range live[min(1, len(live)):] {
+		if p := w.pod(cached); p != nil {
+			w.checkDuplicate(p)
+		}
 		remove(cached)
 	}
 }

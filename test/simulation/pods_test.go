@@ -121,6 +121,8 @@ func (w *world) createPod(object *corev1.Pod, ours bool) *pod {
 	w.note("%s: creates %s: held %t, waits %t", map[bool]string{true: "controller", false: "built-in"}[ours], p.label, p.held(), p.waits())
 	if ours {
 		w.checkCreate(p)
+	} else {
+		w.checkBuiltinCreate(p)
 	}
 	if object.Spec.NodeName != "" {
 		p.bound = time.Now()

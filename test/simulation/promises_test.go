@@ -245,21 +245,50 @@ func (w *world) checkCreate(p *pod) {
 
 func (w *world) checkSurge(p *pod) {
 	set := p.set
-	doubled := []string{p.node}
-	for _, n := range w.nodes {
-		pods := slices.DeleteFunc(slices.Clone(set.pods[n.Name]), func(p *pod) bool { return p.DeletionTimestamp != nil || p.terminal() || p.waits() })
-		if n.Name != p.node && len(pods) > 1 && slices.ContainsFunc(pods, (*pod).held) && !n.dead && !set.skipped.Has(n.Name) && !w.lasts(n.changedAt.Add(reaction)) {
-			doubled = append(doubled, n.Name)
-		}
-	}
 	// An experiment takes the place of a surge pod that was within the budget of its time.
 	replaces := w.lasts(set.heldGoneAt[p.node].Add(time.Minute)) && set.wasStored.Has(image(p.Pod))
 	switch {
 	case replaces:
 	case !w.might(set, func(s settings) bool { return s.surge }):
 		w.breaks("Alone", "%s surges, which its manifest does not allow", p.label)
-	case len(doubled) > w.budget(set):
+	default:
+		w.checkDoubled(p)
+	}
+}
+
+// checkDoubled is for a pod that is about to be the second on its node.
+func (w *world) checkDoubled(p *pod) {
+	set := p.set
+	doubled := []string{p.node}
+	for _, n := range w.nodes {
+		pods := slices.DeleteFunc(slices.Clone(set.pods[n.Name]), func(p *pod) bool { return p.DeletionTimestamp != nil || p.terminal() || p.waits() })
+		surges := slices.ContainsFunc(pods, (*pod).held) || slices.ContainsFunc(pods, w.tookOver)
+		if n.Name != p.node && len(pods) > 1 && surges && !n.dead && !set.skipped.Has(n.Name) && !w.lasts(n.changedAt.Add(reaction)) {
+			doubled = append(doubled, n.Name)
+		}
+	}
+	if len(doubled) > w.budget(set) {
 		w.breaks("Budget", "%s has two pods on %v, and maxSurge is %d", set.name, doubled, w.budget(set))
+	}
+}
+
+// tookOver reports whether we have deleted a pod for this surge pod and handed it over, with nothing in our way since.
+func (w *world) tookOver(p *pod) bool {
+	undisturbed := p.born.After(w.disturbedAt) && p.born.After(p.set.meddledAt)
+	return p.surged && !p.held() && p.DeletionTimestamp == nil && undisturbed
+}
+
+// checkBuiltinCreate holds to Budget a pod that a late hand-over of a surge pod has brought about.
+func (w *world) checkBuiltinCreate(p *pod) {
+	if n := w.node(p.node); n != nil && !n.dead && slices.ContainsFunc(p.set.pods[p.node], w.tookOver) {
+		w.checkDoubled(p)
+	}
+}
+
+// checkDuplicate is for a pod that the built-in controller deletes because its node has two.
+func (w *world) checkDuplicate(p *pod) {
+	if p.serving() && w.tookOver(p) {
+		w.breaks("Budget", "the hand-over of %s has cost its node that Ready pod", p.label)
 	}
 }
 

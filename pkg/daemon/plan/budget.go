@@ -27,6 +27,8 @@ func (p *planner) costOf(n *nodeState) cost {
 	// After a late hand-over the built-in controller deletes one of two pods, and that may be the one that is Ready.
 	case len(n.extra) > 0 && p.owesPod(n) && !n.Node.Dead:
 		return down
+	case p.surgeLingers(n) && p.available(n, n.pod):
+		return doubled
 	case n.progress == notMeant, n.progress == dropping, n.progress == updated, p.found(n, Skipped) != nil:
 		return free
 	// The node has been tainted or relabelled, so no pod of ours can come.

@@ -11,7 +11,7 @@ import (
 func (p *planner) sweep(n *nodeState) {
 	var steps []Step
 	for _, pod := range slices.Concat(n.running(), n.ended, n.leaving) {
-		if pod.Held(p.Stored.Name) || !p.Builtin && pod.Controller.UID == p.Stored.UID {
+		if pod.Held(p.Stored.Name) || !p.Builtin && p.owns(pod) {
 			steps = append(steps, Step{Op: Sweep, Pod: pod})
 		}
 	}
@@ -26,7 +26,7 @@ func (p *planner) claim(n *nodeState) {
 	case p.Builtin && (!pod.Offered || !p.timers.lasted(n.memo.unclaimedSince, adoptionTimeout)):
 	case pod.Controller.UID == "":
 		p.start(n, Upkeep, "the orphan matches the selector", Step{Op: Adopt, Pod: pod})
-	case pod.Controller.UID == p.Stored.UID:
+	case p.owns(pod):
 		p.start(n, Upkeep, "the pod no longer matches the selector", Step{Op: Disown, Pod: pod})
 	// A younger pod may be of a newer DaemonSet than the one that we see.
 	case !pod.CreationTimestamp.After(p.Stored.Created):

@@ -1,14 +1,16 @@
 package plan
 
-// This file keeps the Alone promise for a pod that waits behind our scheduling gate.
+// This file keeps the Alone and Budget promises through a hand-over.
 //
-// We delete the old pod, and then hand the waiting one to the DaemonSet. If the
-// old pod is gone or has ended before that lands, the hand-over is late: the
-// built-in controller may have seen an empty node, and may create a pod at any time.
+// We delete the old pod, and then hand the new one to the DaemonSet. If the old
+// pod is gone or has ended before that lands, the hand-over is late: the built-in
+// controller may have seen an empty node, and may create a pod at any time. While
+// that is in doubt, a waiting pod keeps our scheduling gate, and the node of a surge
+// pod keeps its slot.
 //
-// It sees pod events in the order in which we do. So if our cache shows both pods
-// as the DaemonSet's, the hand-over was in time. If we never see that, we disown
-// the waiting pod, and let the built-in controller adopt it. It syncs a DaemonSet
+// That controller sees pod events in the order in which we do. So if our cache shows
+// both pods as the DaemonSet's, the hand-over was in time. If we never see that, we
+// disown the new pod, and let the built-in controller adopt it. It syncs a DaemonSet
 // one sync at a time, and each sync waits for its creates. By the adoption, any
 // pod that it was going to create is there. It then deletes one of the two.
 
@@ -29,11 +31,43 @@ const (
 )
 
 func (p *planner) noteHandOver(n *nodeState) {
-	owned := func(pod *view.Pod) bool { return pod.Controller.UID == p.Stored.UID }
-	if n.pod != nil && n.pod.Waits && owned(n.pod) && (slices.ContainsFunc(n.leaving, owned) || slices.ContainsFunc(n.ended, owned)) {
-		n.memo.handedOverInTime = n.pod.UID
+	m := &n.memo
+	if n.held != nil && !n.held.Waits {
+		m.surgePod = n.held.UID
 	}
-	n.memo.aloneSince = since(n.memo.aloneSince, n.pod != nil && n.pod.Waits && len(n.extra)+len(n.leaving) == 0, p.Now)
+	if n.handedOver() && p.owns(n.pod) && (slices.ContainsFunc(n.leaving, p.owns) || slices.ContainsFunc(n.ended, p.owns)) {
+		m.handedOverInTime = n.pod.UID
+	}
+	m.aloneSince = since(m.aloneSince, p.handOverInDoubt(n) && n.alone(), p.Now)
+}
+
+// alone reports whether the node has no pod beside its own that runs or is stopping.
+func (n *nodeState) alone() bool { return n.held == nil && len(n.extra)+len(n.leaving) == 0 }
+
+// handedOver reports whether the node's own pod was held before. Of a surge pod only the memo tells.
+func (n *nodeState) handedOver() bool {
+	return n.pod != nil && (n.pod.Waits || n.pod.UID == n.memo.surgePod)
+}
+
+// handOverInDoubt reports whether the built-in controller may yet create a pod beside the one that we handed over.
+func (p *planner) handOverInDoubt(n *nodeState) bool {
+	if !p.Builtin || !n.handedOver() {
+		return false
+	}
+	adopted := n.pod.Offered && p.owns(n.pod)
+	return !adopted && n.memo.handedOverInTime != n.pod.UID
+}
+
+// surgeLingers reports whether the hand-over of a surge pod has brought the node a second pod, or still may.
+func (p *planner) surgeLingers(n *nodeState) bool {
+	return n.handedOver() && !n.pod.Waits && (p.handOverInDoubt(n) || len(n.extra) > 0)
+}
+
+// survivesLateHandOver reports whether the built-in controller would keep the surge pod, and not one
+// that it creates from now on. It keeps the older, Ready or not, by timestamps that have whole seconds.
+func (p *planner) survivesLateHandOver(n *nodeState) bool {
+	// The second test is for an apiserver whose clock is ahead of ours.
+	return !p.Builtin || p.timers.passed(view.EndOfSecond(n.held.CreationTimestamp.Time)) || p.timers.lasted(n.memo.held.firstSeen, time.Second)
 }
 
 // ungate lets a waiting pod start once it is alone on its node, and sure to stay so.
@@ -42,11 +76,15 @@ func (p *planner) ungate(n *nodeState) {
 	case pod == nil || !pod.Waits:
 	case !p.wanted(pod) && !p.runs(pod, p.Record.Proven):
 		p.start(n, Upkeep, "its release is over", remove(pod))
-	case n.held != nil || len(n.extra)+len(n.leaving) > 0:
-	case !p.Builtin || pod.Offered || n.memo.handedOverInTime == pod.UID:
+	case n.alone() && !p.handOverInDoubt(n):
 		p.start(n, Upkeep, "the old pod is gone", Step{Op: Ungate, Pod: pod})
-	case p.timers.lasted(n.memo.aloneSince, offerDelay):
-		p.start(n, Upkeep, "the hand-over may have been late", Step{Op: Offer, Pod: pod})
+	}
+}
+
+// offer ends the doubt about a hand-over, by leaving the pod for the built-in controller to adopt.
+func (p *planner) offer(n *nodeState) {
+	if p.timers.lasted(n.memo.aloneSince, offerDelay) {
+		p.start(n, Upkeep, "the hand-over may have been late", Step{Op: Offer, Pod: n.pod})
 	}
 }
 

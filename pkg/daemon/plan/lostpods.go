@@ -17,7 +17,7 @@ func (p *planner) followOrigin(n *nodeState) {
 	m := &n.memo
 	// After a restart, a pod that has ended or is stopping may be all that still shows it.
 	for _, pod := range n.Pods {
-		if m.origin == nil && pod.Controller.UID == p.Stored.UID {
+		if m.origin == nil && p.owns(pod) {
 			m.origin = pod.Origin
 		}
 	}
@@ -53,7 +53,7 @@ func (p *planner) noteLostUpdate(n *nodeState) {
 func (p *planner) noteEndedPod(n *nodeState) {
 	m, pod := &n.memo, p.newlyEnded(n)
 	m.ended = nil
-	if pod == nil || pod.Controller.UID != p.Stored.UID {
+	if pod == nil || !p.owns(pod) {
 		return
 	}
 	m.noted = pod.UID

@@ -30,9 +30,11 @@ type Memo struct {
 	origin *view.Origin
 	// Each of these is since when the node has had such a pod, or no pod at all.
 	stoppingSince, unclaimedSince, emptySince time.Time
-	// handedOverInTime is a waiting pod that the built-in controller is sure to see before the node looks empty.
+	// surgePod is the last pod that was held beside the node's own.
+	surgePod types.UID
+	// handedOverInTime is a pod that the built-in controller is sure to see before the node looks empty.
 	handedOverInTime types.UID
-	// aloneSince is since when a waiting pod has been the only one on the node.
+	// aloneSince is since when a pod whose hand-over is in doubt has been the only one on the node.
 	aloneSince time.Time
 	// ended is the last pod that was reported to have ended, and noted the last that a plan took into account.
 	ended *view.Pod

@@ -52,9 +52,12 @@ func (p *planner) readNode(site *Site, n *nodeState) {
 	p.updateMemo(n)
 }
 
+// owns reports whether the stored DaemonSet is the pod's controller.
+func (p *planner) owns(pod *view.Pod) bool { return pod.Controller.UID == p.Stored.UID }
+
 func (p *planner) sortPod(n *nodeState, pod *view.Pod) {
 	held := pod.Held(p.Stored.Name)
-	owned := pod.Controller.UID == p.Stored.UID
+	owned := p.owns(pod)
 	namesake := pod.Controller.Kind == "DaemonSet" && pod.Controller.Name == p.Stored.Name
 	orphan := pod.Controller.UID == ""
 	if !held && !namesake && !orphan {

@@ -141,9 +141,9 @@ func (p *planner) due(n *nodeState, was view.PodState) bool {
 	}
 }
 
-// mayTouch reports whether the node is free of jobs and of stray pods.
+// mayTouch reports whether the node is free of jobs and of stray pods, present or to come.
 func (p *planner) mayTouch(n *nodeState) bool {
-	return p.idle(n) && len(n.extra)+len(n.unclaimed) == 0 && n.memo.owed == nil
+	return p.idle(n) && len(n.extra)+len(n.unclaimed) == 0 && n.memo.owed == nil && !p.surgeLingers(n)
 }
 
 // update gives a node a pod of the target.

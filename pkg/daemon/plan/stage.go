@@ -102,7 +102,7 @@ func (p *planner) awaited(n *nodeState) bool {
 	case updating:
 		return !p.retrying(n)
 	case updated:
-		return p.compare(p.revisionOf(n.pod), p.target) == patchable || p.onProbation(n)
+		return p.compare(p.revisionOf(n.pod), p.target) == patchable || p.onProbation(n) || p.surgeLingers(n)
 	default:
 		return false
 	}

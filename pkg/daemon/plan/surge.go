@@ -58,7 +58,9 @@ func (p *planner) finishHeld(n *nodeState) {
 // takeOver deletes first: the built-in controller would delete the younger of
 // two running pods, and creates none while the old one is still stopping.
 func (p *planner) takeOver(n *nodeState, why string) {
-	p.start(n, Upkeep, why, remove(n.pod), handOver(n.held))
+	if p.survivesLateHandOver(n) {
+		p.start(n, Upkeep, why, remove(n.pod), handOver(n.held))
+	}
 }
 
 // finishHeldExperiment removes a held pod of the previous revision once its experiment has been read.
