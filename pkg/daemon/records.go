@@ -158,7 +158,7 @@ func (k *recordKeeper) announceEntry(ctx context.Context, entry plan.Entry) {
 		message = fmt.Sprintf("Promoted revision %s: %s", entry.Revision, entry.Message)
 	case plan.Completed:
 		message = strings.TrimSuffix(fmt.Sprintf("Revision %s is on every node that can take it; %s", entry.Revision, entry.Message), "; ")
-		if entry.Message == plan.StoredOnly {
+		if entry.StoredOnly {
 			message = fmt.Sprintf("Revision %s is stored; %s", entry.Revision, entry.Message)
 		}
 	case plan.Failed:

@@ -9,8 +9,7 @@ import (
 	"time"
 )
 
-// StoredOnly is the message of a [Completed] entry under OnDelete.
-const StoredOnly = "under OnDelete, a node gets it when its pod is deleted"
+const storedOnlyMessage = "under OnDelete, a node gets it when its pod is deleted"
 
 // settleOnDelete ends an attempt that replaces no pod, and so has nothing to watch.
 func (r Record) settleOnDelete(now time.Time) Record {
@@ -18,9 +17,8 @@ func (r Record) settleOnDelete(now time.Time) Record {
 	if r.Settled {
 		r = r.attempt(now)
 	}
-	r = r.settle(StoredOnly, now).endWatch()
 	r.OnDelete = true
-	return r
+	return r.settle(storedOnlyMessage, now).endWatch()
 }
 
 // leaveOnDelete goes on with the same attempt, so the nodes that have lost their pod to it still use budget.
@@ -36,6 +34,8 @@ func (p *planner) leaveOnDelete(f *fleet) Record {
 		earlier = r.Desired
 	}
 	storedWorks := slices.ContainsFunc(f.nodes, func(n *nodeState) bool { return ready(n.pod) && p.runs(n.pod, r.Proven) })
+	// A new template has announced its own start.
+	announced := !p.Record.Settled
 	switch {
 	case earlier == nil:
 	case storedWorks:
@@ -43,10 +43,9 @@ func (p *planner) leaveOnDelete(f *fleet) Record {
 	default:
 		why = fmt.Sprintf("%s; no pod of the stored revision %s is Ready, so %s is the proven one again", why, r.Proven.ID, earlier.ID)
 		r.Proven = earlier
-		return r.withoutFailuresOf(r.Desired.ID).note(r.Target(), Started, why, p.Now)
+		r, announced = r.withoutFailuresOf(r.Desired.ID), false
 	}
-	// A new template has announced its own start.
-	if !p.Record.Settled {
+	if announced {
 		return r
 	}
 	return r.note(r.Target(), Started, why, p.Now)

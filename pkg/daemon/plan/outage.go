@@ -4,6 +4,8 @@ package plan
 // backend, old and new pods fail alike. Deadlines start again when it ends.
 
 import (
+	"slices"
+
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
 )
 
@@ -19,18 +21,24 @@ func (t *tally) add(failing bool) {
 
 func (t tally) mostFail() bool { return 2*t.failing > t.pods }
 
-// takeStock notes how the fleet's pods are doing as a whole.
-func (p *planner) takeStock(f *fleet) {
-	var previous, all tally
+// tallies counts the pods of some nodes: those of the previous revision, and all.
+func (p *planner) tallies(f *fleet, counts, failing func(*nodeState) bool) (previous, all tally) {
 	for _, n := range f.nodes {
-		if n.pod == nil || n.Node.Dead || p.onlyStarting(n) {
+		if n.pod == nil || n.Node.Dead || p.onlyStarting(n) || !counts(n) {
 			continue
 		}
-		all.add(!n.pod.Ready)
+		all.add(failing(n))
 		if p.runsPrevious(n) {
-			previous.add(!n.pod.Ready)
+			previous.add(failing(n))
 		}
 	}
+	return previous, all
+}
+
+// takeStock notes how the fleet's pods are doing as a whole.
+func (p *planner) takeStock(f *fleet) {
+	every := func(*nodeState) bool { return true }
+	previous, all := p.tallies(f, every, func(n *nodeState) bool { return !n.pod.Ready })
 	f.mostlyBroken, f.previousWorks = all.mostFail(), 2*previous.failing < previous.pods
 }
 
@@ -41,36 +49,24 @@ func (p *planner) runsPrevious(n *nodeState) bool {
 // outage reports whether a verdict is pending while most pods of the previous
 // revision, and most pods in all, are failing too.
 func (p *planner) outage(f *fleet) bool {
-	var previous, all tally
-	pending := false
-	for _, n := range f.nodes {
-		_, troubled := p.troubled(n)
-		experiment, _ := p.experimentOn(n)
-		pending = pending || troubled || experiment != nil
-		if !p.canShowOutage(n) {
-			continue
-		}
-		h := &n.memo.pod
-		failing := !h.working() || p.crashLoops(h)
-		all.add(failing)
-		if p.runsPrevious(n) {
-			previous.add(failing)
-		}
+	if !slices.ContainsFunc(f.nodes, p.verdictPending) {
+		return false
 	}
-	return pending && previous.mostFail() && all.mostFail()
+	previous, all := p.tallies(f, p.canShowOutage, func(n *nodeState) bool { return !n.memo.pod.working() || p.crashLoops(&n.memo.pod) })
+	return previous.mostFail() && all.mostFail()
 }
 
-// canShowOutage reports whether the node has a pod that would work if there were no outage.
+func (p *planner) verdictPending(n *nodeState) bool {
+	_, troubled := p.troubled(n)
+	experiment, _ := p.experimentOn(n)
+	return troubled || experiment != nil
+}
+
+// canShowOutage reports whether the node's pod would work if there were no outage.
 func (p *planner) canShowOutage(n *nodeState) bool {
-	switch {
-	case n.pod == nil || p.onlyStarting(n):
-		return false
-	// The rollout has left this old pod behind, and it might fail for ever.
-	case !p.runs(n.pod, p.target) && (n.progress == setAside || p.restored(n.origin)):
-		return false
-	default:
-		return !n.Node.Dead && n.fit.Start && !p.knownBad(n)
-	}
+	// An old pod that the rollout has left behind might fail for ever.
+	leftBehind := !p.runs(n.pod, p.target) && (n.progress == setAside || p.restored(n.origin))
+	return !leftBehind && n.fit.Start && !p.knownBad(n)
 }
 
 // onlyStarting reports whether the node's pod is young, has never been Ready, and shows no trouble.

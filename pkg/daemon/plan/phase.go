@@ -52,7 +52,7 @@ func (p *planner) finalPhase(r *Report) (Phase, string) {
 	case p.Record.Rejected():
 		return PhaseRolledBack, fmt.Sprintf("back at revision %s: %s", p.Record.Proven.ID, p.Record.Failure.Message)
 	case p.onDelete():
-		return PhaseComplete, fmt.Sprintf("revision %s is stored; %s", r.Revision, StoredOnly)
+		return PhaseComplete, fmt.Sprintf("revision %s is stored; %s", r.Revision, storedOnlyMessage)
 	}
 	message := fmt.Sprintf("revision %s is on every node that can take it", r.Revision)
 	if p.Record.Paused {

@@ -12,6 +12,8 @@ type Entry struct {
 	Verdict  Verdict    `json:"verdict"`
 	Time     time.Time  `json:"time"`
 	Message  string     `json:"message,omitempty"`
+	// StoredOnly marks a [Completed] entry under OnDelete, where no node need have the revision.
+	StoredOnly bool `json:"storedOnly,omitempty"`
 }
 
 // Verdict is a turn in a revision's life.
@@ -184,6 +186,7 @@ func (r Record) endWatch() Record {
 func (r Record) note(revision *Revision, verdict Verdict, message string, now time.Time) Record {
 	const kept = 30
 	entry := Entry{Revision: revision.ID, Images: revision.Images(), Verdict: verdict, Time: now, Message: message}
+	entry.StoredOnly = verdict == Completed && r.OnDelete
 	r.History = slices.Concat(r.History[max(0, len(r.History)-kept+1):], []Entry{entry})
 	return r
 }
