@@ -13,6 +13,7 @@ import (
 	"testing/synctest"
 
 	"github.com/go-logr/logr"
+	"github.com/google/go-cmp/cmp"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/klog/v2"
 
@@ -69,8 +70,9 @@ func TestSeeds(t *testing.T) {
 
 func TestASeedAlwaysGivesTheSameRun(t *testing.T) {
 	for seed := range uint64(20) {
-		if first, second := inBubble(t, seed, playSeed), inBubble(t, seed, playSeed); first.traceText() != second.traceText() {
-			t.Errorf("seed %d gave two traces", seed)
+		first, second := inBubble(t, seed, playSeed), inBubble(t, seed, playSeed)
+		if diff := cmp.Diff(first.traceText(), second.traceText()); diff != "" {
+			t.Errorf("seed %d gave two traces, which part here:\n%.4000s", seed, diff)
 		}
 	}
 }
