@@ -63,7 +63,13 @@ func TestLateHandOverOfASurgePod(t *testing.T) {
 			e := beside(t)
 			e.AddNodes("node", c.nodes)
 			e.roll("", agent("1", tc.MaxSurge("1")))
-			e.Kubelets.Script(func(_ *corev1.Pod, conduct *tc.Conduct) { conduct.Start, conduct.Stop = c.start, 0 })
+			e.Kubelets.Script(func(pod *corev1.Pod, conduct *tc.Conduct) {
+				conduct.Start, conduct.Stop = c.start, 0
+				// A node that is left with the built-in controller's pod is then down for a while.
+				if pod.Annotations[names.Origin] == "" {
+					conduct.Start = 2 * time.Second
+				}
+			})
 			e.DelayPodRequests(names.Program, http.MethodPatch, 300*time.Millisecond)
 			e.DelayPodRequests(tc.BuiltinAgent, http.MethodPost, c.builtinCreate)
 			e.roll("", agent("2", tc.MaxSurge("1")))
