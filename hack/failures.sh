@@ -1,10 +1,15 @@
 #!/usr/bin/env bash
-# Reads the output of `go test -v`, and prints what each failed test said, without the controller's log.
+# Reads the output of `go test -v`, and prints the last that each failed test said, without the controller's log.
 set -euo pipefail
 awk '
   /^=== (RUN|CONT|NAME) / { test = $3; next }
-  /^ *--- FAIL: /         { printf "%s\n%s", $0, said[$3]; next }
-  /^ *--- /               { next }
+  /^(panic:|FAIL)/        { print; next }
+  /^ *--- FAIL: / {
+    print
+    for (i = lines[$3] - 39; i <= lines[$3]; i++) if (i > 0) print said[$3, i]
+    next
+  }
+  /^ *--- /                       { next }
   /^ +[IWE][0-9][0-9][0-9][0-9] / { next }
-  /^    / && ++lines[test] <= 40 { said[test] = said[test] $0 "\n" }
+  /^    /                         { said[test, ++lines[test]] = $0 }
 '

@@ -201,7 +201,11 @@ func (w *world) takeCalls() {
 	for len(calls) > 0 {
 		alike := calls[:count(calls, func(c *call) bool { return c.key == calls[0].key })]
 		calls = calls[len(alike):]
-		w.after(w.delay(), func() { w.answer(alike) })
+		delay := w.delay()
+		if w.lasts(w.faults.slowRequests) {
+			delay = 100 * time.Millisecond
+		}
+		w.after(delay, func() { w.answer(alike) })
 	}
 }
 

@@ -192,6 +192,9 @@ func (w *world) requestAsBuiltin(set *daemonSet, write func()) {
 	if w.jittery && w.oneIn(10) {
 		delay = time.Duration(w.Int64N(int64(builtinDelay)))
 	}
+	if w.lasts(w.faults.slowBuiltin) {
+		delay = 2 * time.Second
+	}
 	b.busy++
 	w.after(delay, func() {
 		write()

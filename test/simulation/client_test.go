@@ -228,10 +228,18 @@ func (c podClient) Patch(ctx context.Context, name string, _ types.PatchType, da
 		if version := body.Metadata.ResourceVersion; body.Metadata.UID != stored.UID || version != "" && version != stored.ResourceVersion {
 			return nil, conflict(name)
 		}
-		if c.w.lasts(c.w.faults.updates) || c.w.lasts(c.w.faults.ungates) && len(body.Spec.SchedulingGates) > 0 {
+		owners, faults := body.Metadata.OwnerReferences, &c.w.faults
+		ungates, disowns := len(body.Spec.SchedulingGates) > 0, len(owners) == 1 && owners[0].Directive == "delete"
+		if c.w.lasts(faults.updates) || ungates && c.w.lasts(faults.ungates) || disowns && c.w.lasts(faults.disowns) {
 			return nil, errDenied
 		}
 		p := c.w.pod(stored)
+		if disowns {
+			c.w.checkDisown(p)
+		}
+		if p.held() && len(owners) > 0 {
+			p.handedOver = time.Now()
+		}
 		c.w.changePod(p, func(pod *corev1.Pod) {
 			pod.Labels, pod.Annotations = merge(pod.Labels, body.Metadata.Labels), merge(pod.Annotations, body.Metadata.Annotations)
 			for _, owner := range body.Metadata.OwnerReferences {

@@ -39,11 +39,13 @@ type pod struct {
 	// ours pods were created by the controller: to surge, to wait behind a scheduling gate, or else to fill a node.
 	ours, surged, waited bool
 	gone, tending        bool
+	// duplicate marks the built-in controller's pod after a late hand-over, if our cache shows it soon enough to count it.
+	duplicate bool
 
-	born, bound, deleted, wakeAt time.Time
-	shown                        condition
-	shownSince                   time.Time
-	ran, wasAvailable            bool
+	born, bound, handedOver, deleted, wakeAt time.Time
+	shown                                    condition
+	shownSince                               time.Time
+	ran, wasAvailable                        bool
 	// doomed pods are being deleted by the request that is being checked.
 	doomed   bool
 	restarts int32

@@ -262,7 +262,8 @@ func (w *world) checkDoubled(p *pod) {
 	doubled := []string{p.node}
 	for _, n := range w.nodes {
 		pods := slices.DeleteFunc(slices.Clone(set.pods[n.Name]), func(p *pod) bool { return p.DeletionTimestamp != nil || p.terminal() || p.waits() })
-		surges := slices.ContainsFunc(pods, (*pod).held) || slices.ContainsFunc(pods, w.tookOver)
+		surges := slices.ContainsFunc(pods, (*pod).held) ||
+			slices.ContainsFunc(pods, w.tookOver) && slices.ContainsFunc(pods, func(p *pod) bool { return p.duplicate })
 		if n.Name != p.node && len(pods) > 1 && surges && !n.dead && !set.skipped.Has(n.Name) && !w.lasts(n.changedAt.Add(reaction)) {
 			doubled = append(doubled, n.Name)
 		}
@@ -280,8 +281,18 @@ func (w *world) tookOver(p *pod) bool {
 
 // checkBuiltinCreate holds to Budget a pod that a late hand-over of a surge pod has brought about.
 func (w *world) checkBuiltinCreate(p *pod) {
-	if n := w.node(p.node); n != nil && !n.dead && slices.ContainsFunc(p.set.pods[p.node], w.tookOver) {
+	const promisedFor = 3 * time.Second
+	n, surge := w.node(p.node), find(p.set.pods[p.node], w.tookOver)
+	if n != nil && !n.dead && surge != nil && time.Since(surge.handedOver)+maxDelay < promisedFor {
+		p.duplicate = true
 		w.checkDoubled(p)
+	}
+}
+
+// checkDisown is for a pod that is about to lose its owner. The real built-in controller may then take it for its own duplicate.
+func (w *world) checkDisown(p *pod) {
+	if w.builtin && p.started() {
+		w.breaks("Budget", "%s is disowned while it runs", p.label)
 	}
 }
 

@@ -260,7 +260,8 @@ func (s *script) applyManifest(name, image string, options []string) {
 func (s *script) startFault(kind string, d time.Duration) {
 	until := map[string]*time.Time{
 		"outage": &s.faults.outage, "admission": &s.faults.admission, "registry": &s.faults.registry,
-		"deletes": &s.faults.deletes, "updates": &s.faults.updates, "ungates": &s.faults.ungates,
+		"deletes": &s.faults.deletes, "updates": &s.faults.updates, "ungates": &s.faults.ungates, "disowns": &s.faults.disowns,
+		"slow-requests": &s.faults.slowRequests, "slow-builtin": &s.faults.slowBuiltin,
 	}[kind]
 	*until = time.Now().Add(d)
 	s.tendAll()

@@ -54,8 +54,10 @@ type world struct {
 type faults struct {
 	// outage makes every pod unready, and admission refuses every pod.
 	outage, admission, registry time.Time
-	// Admission refuses to delete a pod, to update one, or only to remove its scheduling gate.
-	deletes, updates, ungates time.Time
+	// Admission refuses to delete a pod, to update one, or only to remove its scheduling gate or its owner.
+	deletes, updates, ungates, disowns time.Time
+	// slowRequests holds up each request of ours for 100 ms, and slowBuiltin each write of the built-in controller for 2 s.
+	slowRequests, slowBuiltin time.Time
 	// requests fail, or lose their reply, by chance.
 	requests time.Time
 }

@@ -32,10 +32,7 @@ type Memo struct {
 	stoppingSince, unclaimedSince, emptySince time.Time
 	// surgePod is the last pod that was held beside the node's own.
 	surgePod types.UID
-	// handedOverInTime is a pod that the built-in controller is sure to see before the node looks empty.
-	handedOverInTime types.UID
-	// aloneSince is since when a pod whose hand-over is in doubt has been the only one on the node.
-	aloneSince time.Time
+	doubt    doubt
 	// ended is the last pod that was reported to have ended, and noted the last that a plan took into account.
 	ended *view.Pod
 	noted types.UID

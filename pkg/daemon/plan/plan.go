@@ -165,7 +165,7 @@ func (p *planner) planUpkeep(n *nodeState) {
 	case len(n.unclaimed) > 0:
 		p.claim(n)
 	default:
-		for _, chore := range []func(*nodeState){p.clear, p.finishHeld, p.createOwed, p.ungate, p.offer, p.fill, p.patch} {
+		for _, chore := range []func(*nodeState){p.clear, p.finishHeld, p.createOwed, p.ungate, p.fill, p.patch} {
 			if chore(n); n.planned {
 				return
 			}
