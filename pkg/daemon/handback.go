@@ -143,7 +143,7 @@ func settlePods(ctx context.Context, client kubernetes.Interface, ds *appsv1.Dae
 	snapshot.Sites = plan.SitesOf(nil, pods)
 
 	jobs, outdated := plan.Release(snapshot)
-	writer := podWriter{client: client, daemonSet: ds}
+	writer := podWriter{client: client, daemonSet: ds, cached: func() *appsv1.DaemonSet { return nil }}
 	for _, job := range jobs {
 		if outcome := writer.do(ctx, job); outcome.Failed {
 			return 0, fmt.Errorf("cannot finish with the pods of node %s; try again", job.Node)

@@ -67,6 +67,13 @@ func deleteOptions(step plan.Step, handOverNext bool) metav1.DeleteOptions {
 	return options
 }
 
+func patchOptions(step plan.Step) metav1.PatchOptions {
+	if step.Rehearsal {
+		return metav1.PatchOptions{DryRun: []string{metav1.DryRunAll}}
+	}
+	return metav1.PatchOptions{}
+}
+
 func (w podWriter) podPatch(step plan.Step) patch.Object {
 	pod := step.Pod
 	// A UID cannot be changed, so naming it makes the patch miss a namesake.

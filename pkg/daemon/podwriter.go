@@ -31,6 +31,8 @@ type podWriter struct {
 	client    kubernetes.Interface
 	daemonSet *appsv1.DaemonSet
 	holder    types.UID
+	// cached returns the DaemonSet as the cache has it now, or nil.
+	cached func() *appsv1.DaemonSet
 }
 
 // do returns only when the fate of each write is known, or ctx has ended.
@@ -156,7 +158,7 @@ func (w podWriter) change(ctx context.Context, node string, step plan.Step, hand
 	if deletes {
 		err = pods.Delete(bounded, pod.Name, deleteOptions(step, handOverNext))
 	} else {
-		stored, err = pods.Patch(bounded, pod.Name, types.StrategicMergePatchType, patch.JSON(w.podPatch(step)), metav1.PatchOptions{})
+		stored, err = pods.Patch(bounded, pod.Name, types.StrategicMergePatchType, patch.JSON(w.podPatch(step)), patchOptions(step))
 	}
 	switch {
 	case deletes && (err == nil || apierrors.IsNotFound(err)):
@@ -181,6 +183,13 @@ func (w podWriter) confirm(ctx context.Context, node string, op plan.Op) error {
 	switch op {
 	case plan.Adopt:
 		return checkAlive(ctx, w.client, w.daemonSet)
+	// The garbage collector deletes a pod that is handed to a DaemonSet after that has orphaned its pods.
+	// A request for each hand-over would cost too much, so one is made only if the cache gives cause.
+	case plan.HandOver:
+		if stillLives(w.daemonSet, w.cached()) {
+			return nil
+		}
+		return checkAlive(ctx, w.client, w.daemonSet)
 	case plan.Sweep:
 		_, err := w.client.CoreV1().Nodes().Get(ctx, node, metav1.GetOptions{})
 		if apierrors.IsNotFound(err) {
@@ -195,10 +204,14 @@ func (w podWriter) confirm(ctx context.Context, node string, op plan.Op) error {
 // checkAlive keeps a DaemonSet that is being deleted from taking back what it is orphaning.
 func checkAlive(ctx context.Context, client kubernetes.Interface, ds *appsv1.DaemonSet) error {
 	fresh, err := client.AppsV1().DaemonSets(ds.Namespace).Get(ctx, ds.Name, metav1.GetOptions{})
-	if err == nil && (fresh.UID != ds.UID || fresh.DeletionTimestamp != nil) {
+	if err == nil && !stillLives(ds, fresh) {
 		return fmt.Errorf("DaemonSet %s/%s has been deleted", ds.Namespace, ds.Name)
 	}
 	return err
+}
+
+func stillLives(ds, now *appsv1.DaemonSet) bool {
+	return now != nil && now.UID == ds.UID && now.DeletionTimestamp == nil
 }
 
 // uncertain reports whether a request that failed may yet have taken effect.

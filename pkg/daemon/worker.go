@@ -4,6 +4,7 @@ import (
 	"context"
 	"time"
 
+	appsv1 "k8s.io/api/apps/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/klog/v2"
 
@@ -180,7 +181,10 @@ func (w *worker) syncWhole(ctx context.Context) {
 }
 
 func (w *worker) carryOut(ctx context.Context, decided plan.Plan) {
-	writer := podWriter{client: w.Client, daemonSet: w.owner.object.live, holder: w.snapshotBase.Stored.Holder}
+	writer := podWriter{
+		client: w.Client, daemonSet: w.owner.object.live, holder: w.snapshotBase.Stored.Holder,
+		cached: func() *appsv1.DaemonSet { return w.cache.DaemonSets.Get(w.key.Namespace, w.key.Name) },
+	}
 	w.wantWhole(sooner(decided.Next, w.jobs.start(ctx, decided, writer, w.snapshotBase.Gate)), true)
 }
 

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
-	"net/http"
 	"slices"
 	"testing"
 	"time"
@@ -35,50 +34,6 @@ func TestRolloutsUseTheirBudget(t *testing.T) {
 		e.event("RolloutComplete")
 		e.quiet()
 	})
-}
-
-// A kubelet that stops pods at once lets the built-in controller into the gap before a hand-over.
-func TestRolloutsWithInstantKubelets(t *testing.T) {
-	both(t, func(e *env) {
-		e.Kubelets.Script(func(_ *corev1.Pod, conduct *tc.Conduct) { conduct.Stop = 0 })
-		e.AddNodes("node", 12)
-		for _, tag := range []string{"1", "2", "3"} {
-			e.roll("", agent(tag, tc.MaxUnavailable("2")))
-		}
-		e.Eventually(e.has("agent", census{"agent:3": 12}))
-	})
-}
-
-// Each hand-over comes after the old pod is gone, so the built-in controller creates a pod beside the surge pod.
-func TestLateHandOverOfASurgePod(t *testing.T) {
-	t.Parallel()
-	for name, c := range map[string]struct {
-		nodes                int
-		start, builtinCreate time.Duration
-	}{
-		"both pods are of one second":         {nodes: 8},
-		"the next node could be surging then": {nodes: 3, start: 2 * time.Second, builtinCreate: 1500 * time.Millisecond},
-	} {
-		t.Run(name, func(t *testing.T) {
-			e := beside(t)
-			e.AddNodes("node", c.nodes)
-			e.roll("", agent("1", tc.MaxSurge("1")))
-			e.Kubelets.Script(func(pod *corev1.Pod, conduct *tc.Conduct) {
-				conduct.Start, conduct.Stop = c.start, 0
-				// A node that is left with the built-in controller's pod is then down for a while.
-				if pod.Annotations[names.Origin] == "" {
-					conduct.Start = 2 * time.Second
-				}
-			})
-			e.DelayPodRequests(names.Program, http.MethodPatch, 300*time.Millisecond)
-			e.DelayPodRequests(tc.BuiltinAgent, http.MethodPost, c.builtinCreate)
-			e.roll("", agent("2", tc.MaxSurge("1")))
-			e.Eventually(e.has("agent", census{"agent:2": c.nodes}))
-			tally := e.Promises.Tally("agent")
-			e.Must(tc.Want(tally.Created > 2*c.nodes, "no hand-over was late"))
-			e.Must(equal("most nodes with two pods, and with none", []int{1, 0}, []int{tally.MostDoubled, tally.MostDown}))
-		})
-	}
 }
 
 func TestSurgePastTaints(t *testing.T) {

@@ -217,7 +217,7 @@ type podPatch struct {
 	}
 }
 
-func (c podClient) Patch(ctx context.Context, name string, _ types.PatchType, data []byte, _ metav1.PatchOptions, _ ...string) (*corev1.Pod, error) {
+func (c podClient) Patch(ctx context.Context, name string, _ types.PatchType, data []byte, options metav1.PatchOptions, _ ...string) (*corev1.Pod, error) {
 	return write(ctx, c.w, c.podKey(name), func() (*corev1.Pod, error) {
 		var body podPatch
 		decode(data, &body)
@@ -232,6 +232,9 @@ func (c podClient) Patch(ctx context.Context, name string, _ types.PatchType, da
 		ungates, disowns := len(body.Spec.SchedulingGates) > 0, len(owners) == 1 && owners[0].Directive == "delete"
 		if c.w.lasts(faults.updates) || ungates && c.w.lasts(faults.ungates) || disowns && c.w.lasts(faults.disowns) {
 			return nil, errDenied
+		}
+		if len(options.DryRun) > 0 {
+			return stored, nil
 		}
 		p := c.w.pod(stored)
 		if disowns {

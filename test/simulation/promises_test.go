@@ -181,7 +181,11 @@ func (w *world) checkDelete(p *pod) {
 	if p.flaw() == noDriver && set.name == "csi" && len(w.gate.CSIDrivers) > 0 {
 		return
 	}
-	if !p.serving() || n == nil || p.held() || p.CreationTimestamp.Before(&n.CreationTimestamp) || w.lasts(n.changedAt.Add(reaction)) {
+	if !p.serving() || n == nil || p.CreationTimestamp.Before(&n.CreationTimestamp) || w.lasts(n.changedAt.Add(reaction)) {
+		return
+	}
+	if p.held() {
+		w.checkWithdrawal(p, n)
 		return
 	}
 	covered := slices.ContainsFunc(set.pods[p.node], func(other *pod) bool {
@@ -222,6 +226,17 @@ func (w *world) upToDate(p *pod) bool {
 }
 
 // checkCreate holds a pod of ours to Proven, Skip and Budget. It is not yet among the node's pods.
+// checkWithdrawal is for a Ready held pod that we are about to delete. No budget allows that, if it is all that serves its node.
+func (w *world) checkWithdrawal(p *pod, n *node) {
+	set := p.set
+	justChanged := func(p *pod) bool { return w.lasts(p.shownSince.Add(maxDelay + reaction)) }
+	covered := slices.ContainsFunc(set.pods[p.node], func(other *pod) bool { return other != p && (other.serving() || other.ran && justChanged(other)) })
+	meddled := w.lasts(set.meddledAt.Add(reaction))
+	if !covered && !meddled && !justChanged(p) && w.available(p) && w.takes(n, set.manifest) && w.takes(n, w.stored(set)) {
+		w.breaks("Budget", "%s is withdrawn, though it is its node's only Ready pod", p.label)
+	}
+}
+
 func (w *world) checkCreate(p *pod) {
 	set, n := p.set, w.node(p.node)
 	if n == nil || w.lasts(n.changedAt.Add(reaction)) && w.jittery {

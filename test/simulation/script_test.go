@@ -122,7 +122,7 @@ func (s *script) run(verb string, args []string) {
 		s.applyManifest(args[0], args[1], args[2:])
 	case "fault":
 		s.startFault(args[0], s.duration(args[1]))
-	case "crash", "blip", "evict":
+	case "crash", "crash-loop", "blip", "evict":
 		s.harmPod(verb, s.sets[0].pods[args[0]][0])
 	case "unpublish":
 		s.sets[0].flaws[args[0]] = missing
@@ -271,6 +271,8 @@ func (s *script) harmPod(verb string, p *pod) {
 	switch verb {
 	case "crash":
 		p.crashedUntil = time.Now().Add(time.Second)
+	case "crash-loop":
+		p.crashedUntil = time.Now().Add(24 * time.Hour)
 	case "blip":
 		p.unreadyUntil = time.Now().Add(5 * time.Second)
 	default:

@@ -15,8 +15,11 @@ func Release(snapshot Snapshot) (jobs []Job, outdated int) {
 	for _, n := range p.readNodes() {
 		var steps []Step
 		kept := n.pod
-		if kept == nil && n.held != nil {
+		switch {
+		case n.pod == nil && n.held != nil:
 			kept, steps = n.held, []Step{handOver(n.held)}
+		case n.onlyHeldServes():
+			kept, steps = n.held, []Step{rehearse(handOver(n.held)), remove(n.pod), handOver(n.held)}
 		}
 		// Nobody would be left to remove its scheduling gate.
 		if kept != nil && kept.Waits {

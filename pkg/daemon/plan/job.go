@@ -63,6 +63,8 @@ type Step struct {
 	Pod *view.Pod
 	// Exact makes a delete fail if the pod has changed since it was judged.
 	Exact bool
+	// Rehearsal makes a patch a dry run.
+	Rehearsal bool
 	// Pause is how long to wait before the write.
 	Pause time.Duration
 
@@ -91,6 +93,9 @@ func (s Step) String() string {
 	case s.Pod != nil:
 		words = append(words, s.Pod.Name)
 	}
+	if s.Rehearsal {
+		words = append(words, "as a dry run")
+	}
 	if s.Held {
 		words = append(words, "held")
 	}
@@ -115,6 +120,11 @@ func remove(pod *view.Pod) Step { return Step{Op: Delete, Pod: pod} }
 
 // handOver is for a held pod, or with nil for the pod that the job has created.
 func handOver(pod *view.Pod) Step { return Step{Op: HandOver, Pod: pod} }
+
+func rehearse(step Step) Step {
+	step.Rehearsal = true
+	return step
+}
 
 // removeFailing does not delete a pod that has recovered since the snapshot.
 func removeFailing(pod *view.Pod) Step { return Step{Op: Delete, Pod: pod, Exact: true} }

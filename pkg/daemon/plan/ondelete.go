@@ -34,8 +34,8 @@ func (p *planner) leaveOnDelete(f *fleet) Record {
 		earlier = r.Desired
 	}
 	storedWorks := slices.ContainsFunc(f.nodes, func(n *nodeState) bool { return ready(n.pod) && p.runs(n.pod, r.Proven) })
-	// A new template has announced its own start.
-	announced := !p.Record.Settled
+	// A new template has announced its own start, and a rollback is never announced as complete.
+	announce := p.Record.Settled && !r.Rejected()
 	switch {
 	case earlier == nil:
 	case storedWorks:
@@ -43,9 +43,9 @@ func (p *planner) leaveOnDelete(f *fleet) Record {
 	default:
 		why = fmt.Sprintf("%s; no pod of the stored revision %s is Ready, so %s is the proven one again", why, r.Proven.ID, earlier.ID)
 		r.Proven = earlier
-		r, announced = r.withoutFailuresOf(r.Desired.ID), false
+		r, announce = r.withoutFailuresOf(r.Desired.ID), true
 	}
-	if announced {
+	if !announce {
 		return r
 	}
 	return r.note(r.Target(), Started, why, p.Now)

@@ -69,6 +69,7 @@ const (
 	ReasonGateEvicts     Reason = "GateEvicts"
 	ReasonAlreadyFailing Reason = "AlreadyFailing"
 	ReasonOldPodStopping Reason = "OldPodStopping"
+	ReasonSecondPod      Reason = "SecondPod"
 	ReasonPodMissing     Reason = "PodMissing"
 	ReasonPodStarting    Reason = "PodStarting"
 	ReasonDriverMissing  Reason = "DriverNotRegistered"
@@ -168,7 +169,7 @@ func (p *planner) noteOf(n *nodeState) Note {
 }
 
 func onItsWay(note Note) int {
-	if note.Reason == ReasonPodStarting || note.Reason == ReasonOldPodStopping || note.Reason == ReasonPodMissing {
+	if slices.Contains([]Reason{ReasonPodStarting, ReasonOldPodStopping, ReasonSecondPod, ReasonPodMissing}, note.Reason) {
 		return 1
 	}
 	return 0

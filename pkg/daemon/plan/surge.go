@@ -1,6 +1,8 @@
 package plan
 
 import (
+	"slices"
+
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/scheduling"
@@ -24,17 +26,24 @@ func (p *planner) finishHeld(n *nodeState) {
 	if held == nil {
 		return
 	}
-	fit, wanted := p.targetOpen.Check(&n.Node.Node), p.wanted(held)
+	fit := p.targetOpen.Check(&n.Node.Node)
+	// Under OnDelete no pod is replaced.
+	wanted := p.wanted(held) && !(p.onDelete() && old != nil)
 	withdraw := func(why string) { p.start(n, Upkeep, why, remove(held)) }
 	switch {
 	case p.Stored.Holder != "" && held.Controller.UID != p.Stored.Holder:
 		withdraw("its holder is gone")
-	case !wanted && (old != nil || !held.Ready):
+	case !wanted && !n.onlyHeldServes():
 		withdraw("its release is over")
 	case wanted && (!fit.Stay || !held.Bound && !fit.Start):
 		withdraw(fit.String())
 	case old == nil:
 		p.start(n, Upkeep, "the old pod is deleted", handOver(held))
+	// The other pod is mostly one that the built-in controller has just created, and gets time to start.
+	case !wanted:
+		if p.broken(n) && p.available(n, held) {
+			p.takeOver(n, "its release is over, but the other pod does not work")
+		}
 	// A waiting pod is still held only if its job was cut short. Whether the
 	// budget allows stopping a Ready pod must then be asked again.
 	case old.Ready && (held.Waits || p.runs(old, p.target)):
@@ -55,12 +64,21 @@ func (p *planner) finishHeld(n *nodeState) {
 	}
 }
 
+// onlyHeldServes reports whether the node would have no Ready pod without its held one.
+func (n *nodeState) onlyHeldServes() bool { return ready(n.held) && !ready(n.pod) }
+
 // takeOver deletes first: the built-in controller would delete the younger of
 // two running pods, and creates none while the old one is still stopping.
 func (p *planner) takeOver(n *nodeState, why string) {
-	if p.survivesLateHandOver(n) {
-		p.start(n, Upkeep, why, remove(n.pod), handOver(n.held))
+	if !p.survivesLateHandOver(n) {
+		return
 	}
+	steps := []Step{remove(n.pod), handOver(n.held)}
+	// While hand-overs are refused, each try would cost the pod with which the built-in controller has filled the node.
+	if p.recentWriteError(n) != "" {
+		steps = slices.Insert(steps, 0, rehearse(handOver(n.held)))
+	}
+	p.start(n, Upkeep, why, steps...)
 }
 
 // finishHeldExperiment removes a held pod of the previous revision once its experiment has been read.
