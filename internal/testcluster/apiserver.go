@@ -151,6 +151,7 @@ func (a *apiserver) RestartAPIServer() {
 }
 
 // DelayPodRequests holds up each request about pods that has a user agent and an HTTP method.
+// A new delay also applies to the requests that are being held up.
 func (a *apiserver) DelayPodRequests(agent, method string, delay time.Duration) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -159,14 +160,24 @@ func (a *apiserver) DelayPodRequests(agent, method string, delay time.Duration) 
 
 func (a *apiserver) delaying(next http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if strings.Contains(r.URL.Path, "/pods") {
-			a.mu.Lock()
-			delay := a.delays[podRequest{r.UserAgent(), r.Method}]
-			a.mu.Unlock()
-			time.Sleep(delay)
+		for arrived := time.Now(); time.Since(arrived) < a.delayOf(r); {
+			select {
+			case <-r.Context().Done():
+				return
+			case <-time.After(10 * time.Millisecond):
+			}
 		}
 		next.ServeHTTP(w, r)
 	})
+}
+
+func (a *apiserver) delayOf(r *http.Request) time.Duration {
+	if !strings.Contains(r.URL.Path, "/pods") {
+		return 0
+	}
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.delays[podRequest{r.UserAgent(), r.Method}]
 }
 
 func (a *apiserver) recording(next http.Handler) http.Handler {

@@ -61,10 +61,12 @@ func TestOrphanedInMidHandOver(t *testing.T) {
 	e := beside(t)
 	e.AddNodes("node", 1)
 	e.roll("", agent("1", tc.MaxSurge("1")))
-	e.DelayPodRequests(names.Program, http.MethodDelete, 4*time.Second)
+	e.DelayPodRequests(names.Program, http.MethodDelete, time.Minute)
 	e.Configure("", agent("2", tc.MaxSurge("1")))
 	e.Eventually(func() error { return contains(e.controller.Log(), "(the new pod is available)") })
+	before := e.stored("agent")
 	e.Must(e.Client.AppsV1().DaemonSets(tc.Namespace).Delete(e.Context, "agent", metav1.DeleteOptions{PropagationPolicy: new(metav1.DeletePropagationOrphan)}))
+	e.Eventually(func() error { return tc.Want(e.stored("agent").UID != before.UID, "the DaemonSet is not stored again") })
 	e.DelayPodRequests(names.Program, http.MethodDelete, 0)
 	e.rolledOut()
 	e.Eventually(e.has("agent", census{"agent:2": 1}))
@@ -82,7 +84,7 @@ func TestReleaseKeepsTheOnlyReadyPod(t *testing.T) {
 			conduct.Start = time.Hour
 		}
 	})
-	e.DelayPodRequests(names.Program, http.MethodPatch, 10*time.Second)
+	e.DelayPodRequests(names.Program, http.MethodPatch, time.Minute)
 	e.Configure("rollout: {canarySoak: 1h}", agent("2", tc.MaxSurge("1")))
 	e.Eventually(e.has("agent", census{"agent:1 unready": 1, "agent:2": 1}))
 	e.controller.Crash()

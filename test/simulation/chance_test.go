@@ -8,6 +8,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/patch"
@@ -372,7 +373,7 @@ func (c *chance) helpRollout(set *daemonSet) bool {
 		c.command(set, plan.Skip, blocking.Name)
 	case set.skipped.Len() > 0 && !slices.ContainsFunc(c.nodes, faulty), over && c.impatient, set.undecidable && (over || c.rejected(set)):
 		c.command(set, plan.Retry, "")
-		set.skipped.Clear()
+		set.unskipped, set.skipped, set.retriedAt = set.skipped, sets.New[string](), time.Now()
 	default:
 		return false
 	}

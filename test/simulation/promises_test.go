@@ -46,8 +46,10 @@ type evidence struct {
 	meddledAt time.Time
 
 	commands sets.Set[plan.Verb]
-	skipped  sets.Set[string]
-	phase    plan.Phase // that was last reported
+	// unskipped are the nodes that were skipped until retriedAt.
+	skipped, unskipped sets.Set[string]
+	retriedAt          time.Time
+	phase              plan.Phase // that was last reported
 	// rollbacks counts those that nobody asked for.
 	attempts, rollbacks int
 	// undecidable is set after a long outage of too few pods to tell it from a failure.
@@ -170,8 +172,13 @@ func (w *world) stillHarmed(set *daemonSet) []string {
 		// A node on which no new pod can run uses no budget.
 		unfit := n.has(dedicated.Key) || w.lasts(n.changedAt.Add(reaction))
 		annotated := slices.ContainsFunc(set.pods[name], (*pod).showsOrigin)
-		return unfit || set.skipped.Has(name) || set.forgotten.Has(name) && !annotated || slices.ContainsFunc(set.pods[name], w.available)
+		return unfit || w.seemsSkipped(set, name) || set.forgotten.Has(name) && !annotated || slices.ContainsFunc(set.pods[name], w.available)
 	})
+}
+
+// seemsSkipped also holds for a moment after a retry, which the controller may not have seen.
+func (w *world) seemsSkipped(set *daemonSet, node string) bool {
+	return set.skipped.Has(node) || set.unskipped.Has(node) && w.lasts(set.retriedAt.Add(reaction))
 }
 
 // checkDelete holds our deletion of a Ready pod to Budget and Harmless.
@@ -225,18 +232,18 @@ func (w *world) upToDate(p *pod) bool {
 		image(p.Pod) == stored.Spec.Template.Spec.Containers[0].Image && phase == plan.PhaseComplete && !set.commands.Has(plan.Abort) && w.storedOnce(set) && len(w.gate.CSIDrivers) == 0
 }
 
-// checkCreate holds a pod of ours to Proven, Skip and Budget. It is not yet among the node's pods.
 // checkWithdrawal is for a Ready held pod that we are about to delete. No budget allows that, if it is all that serves its node.
 func (w *world) checkWithdrawal(p *pod, n *node) {
 	set := p.set
 	justChanged := func(p *pod) bool { return w.lasts(p.shownSince.Add(maxDelay + reaction)) }
 	covered := slices.ContainsFunc(set.pods[p.node], func(other *pod) bool { return other != p && (other.serving() || other.ran && justChanged(other)) })
 	meddled := w.lasts(set.meddledAt.Add(reaction))
-	if !covered && !meddled && !justChanged(p) && w.available(p) && w.takes(n, set.manifest) && w.takes(n, w.stored(set)) {
+	if !covered && !meddled && !justChanged(p) && w.takes(n, set.manifest) && w.takes(n, w.stored(set)) {
 		w.breaks("Budget", "%s is withdrawn, though it is its node's only Ready pod", p.label)
 	}
 }
 
+// checkCreate holds a pod of ours to Proven, Skip and Budget. It is not yet among the node's pods.
 func (w *world) checkCreate(p *pod) {
 	set, n := p.set, w.node(p.node)
 	if n == nil || w.lasts(n.changedAt.Add(reaction)) && w.jittery {
@@ -279,7 +286,7 @@ func (w *world) checkDoubled(p *pod) {
 		pods := slices.DeleteFunc(slices.Clone(set.pods[n.Name]), func(p *pod) bool { return p.DeletionTimestamp != nil || p.terminal() || p.waits() })
 		surges := slices.ContainsFunc(pods, (*pod).held) ||
 			slices.ContainsFunc(pods, w.tookOver) && slices.ContainsFunc(pods, func(p *pod) bool { return p.duplicate })
-		if n.Name != p.node && len(pods) > 1 && surges && !n.dead && !set.skipped.Has(n.Name) && !w.lasts(n.changedAt.Add(reaction)) {
+		if n.Name != p.node && len(pods) > 1 && surges && !n.dead && !w.seemsSkipped(set, n.Name) && !w.lasts(n.changedAt.Add(reaction)) {
 			doubled = append(doubled, n.Name)
 		}
 	}

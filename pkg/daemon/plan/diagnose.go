@@ -35,7 +35,7 @@ func (p *planner) diagnose(n *nodeState) Note {
 		return n.noting(ReasonPodStarting, cmp.Or(pod.Message, "the pod is not Ready"))
 	case p.missingDriver(n, pod) != "":
 		return n.noting(ReasonDriverMissing, fmt.Sprintf("the CSI driver %s is not registered", p.missingDriver(n, pod)))
-	case p.surgeLingers(n) && p.available(n, pod):
+	case (len(n.extra) > 0 || p.surgeLingers(n)) && p.available(n, pod):
 		return n.noting(ReasonSecondPod, "the built-in controller may add a second pod, or has yet to delete it")
 	default:
 		return n.noting(ReasonPodStarting, "the pod has not been Ready for long enough")

@@ -19,7 +19,7 @@ func Release(snapshot Snapshot) (jobs []Job, outdated int) {
 		case n.pod == nil && n.held != nil:
 			kept, steps = n.held, []Step{handOver(n.held)}
 		case n.onlyHeldServes():
-			kept, steps = n.held, []Step{rehearse(handOver(n.held)), remove(n.pod), handOver(n.held)}
+			kept, steps = n.held, []Step{rehearse(handOver(n.held)), removeFailing(n.pod), handOver(n.held)}
 		}
 		// Nobody would be left to remove its scheduling gate.
 		if kept != nil && kept.Waits {

@@ -34,7 +34,7 @@ func (p *planner) leaveOnDelete(f *fleet) Record {
 		earlier = r.Desired
 	}
 	storedWorks := slices.ContainsFunc(f.nodes, func(n *nodeState) bool { return ready(n.pod) && p.runs(n.pod, r.Proven) })
-	// A new template has announced its own start, and a rollback is never announced as complete.
+	// A new template has announced its own start, and no entry would close the start of a rollback.
 	announce := p.Record.Settled && !r.Rejected()
 	switch {
 	case earlier == nil:

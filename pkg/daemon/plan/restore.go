@@ -10,7 +10,7 @@ func (p *planner) restoreNodes(f *fleet) {
 	for _, n := range f.nodes {
 		switch action := n.verdict.action; {
 		case action == wait || !p.mayTouch(n):
-		case action == report && n.held != nil && !n.Node.Dead:
+		case action == report && n.held != nil && !n.Node.Dead && !n.onlyHeldServes():
 			p.setBackForLong(n, Unstarted, n.note.Message)
 			p.start(n, Upkeep, n.note.Message, remove(n.held))
 		case action == probe:

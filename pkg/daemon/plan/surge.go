@@ -27,8 +27,8 @@ func (p *planner) finishHeld(n *nodeState) {
 		return
 	}
 	fit := p.targetOpen.Check(&n.Node.Node)
-	// Under OnDelete no pod is replaced.
-	wanted := p.wanted(held) && !(p.onDelete() && old != nil)
+	// Under OnDelete, only a node with no other pod is to get this one.
+	wanted := p.wanted(held) && (old == nil || !p.onDelete())
 	withdraw := func(why string) { p.start(n, Upkeep, why, remove(held)) }
 	switch {
 	case p.Stored.Holder != "" && held.Controller.UID != p.Stored.Holder:
@@ -41,7 +41,7 @@ func (p *planner) finishHeld(n *nodeState) {
 		p.start(n, Upkeep, "the old pod is deleted", handOver(held))
 	// The other pod is mostly one that the built-in controller has just created, and gets time to start.
 	case !wanted:
-		if p.broken(n) && p.available(n, held) {
+		if p.broken(n) {
 			p.takeOver(n, "its release is over, but the other pod does not work")
 		}
 	// A waiting pod is still held only if its job was cut short. Whether the
@@ -74,6 +74,9 @@ func (p *planner) takeOver(n *nodeState, why string) {
 		return
 	}
 	steps := []Step{remove(n.pod), handOver(n.held)}
+	if !n.pod.Ready {
+		steps[0] = removeFailing(n.pod)
+	}
 	// While hand-overs are refused, each try would cost the pod with which the built-in controller has filled the node.
 	if p.recentWriteError(n) != "" {
 		steps = slices.Insert(steps, 0, rehearse(handOver(n.held)))
@@ -85,8 +88,8 @@ func (p *planner) takeOver(n *nodeState, why string) {
 func (p *planner) finishHeldExperiment(n *nodeState) {
 	switch origin := n.held.Origin; {
 	case p.experimenting(n, origin):
-	case p.available(n, n.held) && !n.pod.Ready:
-		p.takeOver(n, "the previous revision is available, and the old pod is not Ready")
+	case n.onlyHeldServes():
+		p.takeOver(n, "the previous revision is Ready, and the old pod is not")
 	default:
 		if bad := p.found(n, BadNode); bad != nil {
 			p.setBackForLong(n, Unstarted, bad.Message)
