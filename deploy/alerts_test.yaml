@@ -12,6 +12,12 @@ tests:
       - {series: 'dsreadiness_rollout_phase{daemonset="n/a",phase="Rolling"}', values: 1+0x30}
       - {series: 'dsreadiness_rollout_phase{daemonset="n/a",phase="Stalled"}', values: 0+0x30}
       - {series: 'dsreadiness_rollout_failed{daemonset="n/a"}', values: 0+0x30}
+      - {series: 'dsreadiness_unready_open_nodes{spared="MaxNodes"}', values: 0+0x30}
+      - {series: 'dsreadiness_unready_open_nodes{spared="Refused"}', values: 0+0x30}
+      - {series: 'dsreadiness_unready_open_nodes{spared="RegateOff"}', values: 0+0x30}
+      - {series: dsreadiness_gate_bypass_seconds, values: 0+0x30}
+      - {series: dsreadiness_gate_unreadable_daemonsets, values: 0+0x30}
+      - {series: dsreadiness_stranded_nodes, values: 0+0x30}
     promql_expr_test:
       - {expr: ALERTS, eval_time: 30m, exp_samples: []}
   - name: each fault raises its alert
@@ -33,6 +39,23 @@ tests:
           - {labels: '{alertname="DSReadinessInputRefused"}', value: 1}
           - {labels: '{alertname="DSReadinessDaemonSetBlocked"}', value: 1}
           - {labels: '{alertname="DSReadinessNoLeader"}', value: 1}
+  - name: each fault of the gate raises its own alert
+    interval: 1m
+    input_series:
+      - {series: 'dsreadiness_leader{pod="a"}', values: 1+0x70}
+      - {series: 'dsreadiness_unready_open_nodes{spared="MaxNodes"}', values: 3+0x9 0+0x60}
+      - {series: 'dsreadiness_unready_open_nodes{spared="Refused"}', values: 0+0x9 1+0x9 0+0x50}
+      - {series: 'dsreadiness_unready_open_nodes{spared="RegateOff"}', values: 0+0x19 1+0x9 0+0x40}
+      - {series: dsreadiness_gate_bypass_seconds, values: 0+0x29 600-60x10 0+0x29}
+      - {series: dsreadiness_gate_unreadable_daemonsets, values: 0+0x39 1+0x9 0+0x20}
+      - {series: dsreadiness_stranded_nodes, values: 0+0x49 2+0x20}
+    promql_expr_test:
+      - {expr: 'count by (alertname) (ALERTS{alertstate="firing"})', eval_time: 8m, exp_samples: [{labels: '{alertname="DSReadinessRegateLimitReached"}', value: 1}]}
+      - {expr: 'count by (alertname) (ALERTS{alertstate="firing"})', eval_time: 18m, exp_samples: [{labels: '{alertname="DSReadinessRegateRefused"}', value: 1}]}
+      - {expr: 'count by (alertname) (ALERTS{alertstate="firing"})', eval_time: 28m, exp_samples: [{labels: '{alertname="DSReadinessOpenNodesUnready"}', value: 1}]}
+      - {expr: 'count by (alertname) (ALERTS{alertstate="firing"})', eval_time: 38m, exp_samples: [{labels: '{alertname="DSReadinessGateBypassed"}', value: 1}]}
+      - {expr: 'count by (alertname) (ALERTS{alertstate="firing"})', eval_time: 48m, exp_samples: [{labels: '{alertname="DSReadinessGateCannotRead"}', value: 1}]}
+      - {expr: 'count by (alertname) (ALERTS{alertstate="firing"})', eval_time: 58m, exp_samples: [{labels: '{alertname="DSReadinessNodesStranded"}', value: 1}]}
   - name: nodes that keep an earlier revision raise an alert after an hour, with the reason
     interval: 1m
     input_series:

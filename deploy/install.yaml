@@ -200,7 +200,8 @@ spec:
     - expression: >-
         variables.after == variables.before ||
         variables.gates.exists(gate, variables.after == variables.before.filter(t, t.key != gate))
-      message: the controller may remove its gate and change no other taint; if gate.taint has a new key, add that to the chart's gateKeys
+      message: >-
+        the controller may remove its gate and change no other taint; if gate.taint has a new key, add that to the chart's gateKeys, and for gate.regate set allowRegate
     - expression: >-
         variables.notesAfter.all(k, k.startsWith('dsreadiness.io/') || k in variables.notesBefore && variables.notesBefore[k] == variables.notesAfter[k]) &&
         variables.notesBefore.all(k, k.startsWith('dsreadiness.io/') || k in variables.notesAfter)

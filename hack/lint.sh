@@ -14,7 +14,7 @@ fi
 go vet -tags e2e ./...
 golangci-lint run
 
-helm lint --strict --quiet deploy/chart --set 'serviceMonitor.enabled=true,alerts.enabled=true,policies.tolerateGate.enabled=true,policies.gateNodes.enabled=true'
+helm lint --strict --quiet deploy/chart --set 'serviceMonitor.enabled=true,alerts.enabled=true,policies.tolerateGate.enabled=true,policies.gateNodes.enabled=true,allowRegate=true,readNamespaces={gpu}'
 fresh=$(mktemp -d)
 trap 'rm -rf "$fresh"' EXIT
 hack/manifests.sh "$fresh"

@@ -21,3 +21,7 @@ render policies/tolerate-gate.yaml "Lets other DaemonSets through the gate. Need
   --set policies.tolerateGate.enabled=true --show-only templates/tolerate-gate.yaml
 render policies/gate-nodes.yaml "Gates each new node that the objectSelector picks. Needs Kubernetes 1.36." \
   --set policies.gateNodes.enabled=true --show-only templates/gate-nodes.yaml
+render read-kube-system.yaml "Lets gate.rules name DaemonSets in kube-system. For another namespace, replace that name." \
+  --set 'readNamespaces={kube-system}' --show-only templates/rbac-read.yaml
+render policies/allow-regate.yaml "Replaces the Node policy of install.yaml with the one that gate.regate needs." \
+  --set allowRegate=true --show-only templates/confine-node-writes.yaml

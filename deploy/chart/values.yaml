@@ -9,10 +9,15 @@ imagePullSecrets: []
 configMap: ds-readiness-controller
 # Namespaces with managed DaemonSets, besides the release's own. Each must exist.
 namespaces: []
+# Namespaces with other teams' DaemonSets that gate.rules names. The controller may
+# read pods and DaemonSets there, and write nothing. Each must exist.
+readNamespaces: []
 # The key of gate.taint in the ConfigMap. The controller tolerates these taints,
 # and may remove no other. List two while you move from one key to another.
 gateKeys:
   - agent.datadoghq.com/not-ready
+# Lets the controller put a gate with the effect NoSchedule back on a node, which gate.regate needs.
+allowRegate: false
 # present, absent or auto: whether Kubernetes' own DaemonSet controller runs.
 builtinController: present
 
@@ -30,7 +35,7 @@ podAnnotations: {}
 extraArgs: []
 
 policies:
-  # Lets the controller's ServiceAccount do nothing to a Node but remove the gate.
+  # Lets the controller's ServiceAccount do nothing to a Node but remove the gate, or as allowRegate says.
   confineNodeWrites: true
   # The next two need Kubernetes 1.36.
   # Adds the gate's toleration to other DaemonSets, which roll on their next write.

@@ -1,20 +1,18 @@
 // Package caches watches the cluster: nodes everywhere, and everything else
-// only in the namespaces in use.
+// only in the namespaces in use, or for the DaemonSets that rules name.
 package caches
 
 import (
 	"cmp"
 	"context"
-	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
-	"k8s.io/apimachinery/pkg/api/equality"
-	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/client-go/kubernetes"
@@ -22,11 +20,12 @@ import (
 
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
 )
 
 // Listener is told what has changed. Its methods must not block.
 type Listener interface {
-	// NodeChanged is for a node's labels, taints, readiness, allocatable resources or CSI drivers: never a heartbeat.
+	// NodeChanged is for a node's view or its CSI drivers: never a heartbeat.
 	NodeChanged(name string)
 	PodChanged(pod *view.Pod)
 	// NamespaceChanged is for its DaemonSets, their revisions and holders, and for its caches having synced.
@@ -42,15 +41,17 @@ type Cluster struct {
 	client    kubernetes.Interface
 	listeners []Listener
 	running   sync.WaitGroup
+	nodeCount atomic.Int64
 
 	mu         sync.RWMutex
 	namespaces map[string]*Namespace
+	foreign    map[config.Key]*foreign
 	csiNodes   *Store[*view.CSINode]
 }
 
 // New returns caches that watch nothing yet.
 func New(client kubernetes.Interface) *Cluster {
-	return &Cluster{client: client, namespaces: map[string]*Namespace{}}
+	return &Cluster{client: client, namespaces: map[string]*Namespace{}, foreign: map[config.Key]*foreign{}}
 }
 
 // Start watches nodes until ctx ends. It must be the first call.
@@ -63,10 +64,12 @@ func (c *Cluster) Start(ctx context.Context, listeners ...Listener) {
 	defer close(started)
 	c.Nodes = watch(ctx, func(f func()) { c.running.Go(func() { <-started; f() }) }, source[*corev1.Node, *view.Node]{
 		requests: from(c.client.CoreV1().Nodes(), everything), resource: "nodes", example: &corev1.Node{},
-		reduce: func(node *corev1.Node) *view.Node {
+		indexers: cache.Indexers{isRegated: indexRegated},
+		reduce: func(node *corev1.Node, _ *view.Node) *view.Node {
 			mu.Lock()
 			defer mu.Unlock()
 			last[node.Name] = view.OfNode(node, last[node.Name], time.Now())
+			c.nodeCount.Store(int64(len(last)))
 			return last[node.Name]
 		},
 		changed: func(before, after *view.Node) {
@@ -74,19 +77,30 @@ func (c *Cluster) Start(ctx context.Context, listeners ...Listener) {
 				mu.Lock()
 				if known := last[before.Name]; known != nil && known.UID == before.UID {
 					delete(last, before.Name)
+					c.nodeCount.Store(int64(len(last)))
 				}
 				mu.Unlock()
 			}
-			if before == nil || after == nil || !sameNode(before, after) {
+			if before == nil || after == nil || !before.Same(after) {
 				c.nodeChanged(cmp.Or(before, after).Name)
 			}
 		},
 	})
 }
 
-func sameNode(a, b *view.Node) bool {
-	return a.UID == b.UID && a.Dead == b.Dead && a.Silent == b.Silent && maps.Equal(a.Labels, b.Labels) &&
-		equality.Semantic.DeepEqual(a.Spec.Taints, b.Spec.Taints) && maps.EqualFunc(a.Status.Allocatable, b.Status.Allocatable, resource.Quantity.Equal)
+// CountNodes is the number of nodes.
+func (c *Cluster) CountNodes() int { return int(c.nodeCount.Load()) }
+
+const isRegated = "regated"
+
+// Regated lists the nodes that are marked as gated again.
+func (c *Cluster) Regated() []*view.Node { return c.Nodes.indexed(isRegated, isRegated) }
+
+func indexRegated(node any) ([]string, error) {
+	if as[*view.Node](node).Marks.Regated == "" {
+		return nil, nil
+	}
+	return []string{isRegated}, nil
 }
 
 func (c *Cluster) nodeChanged(name string) {
@@ -111,11 +125,9 @@ type Namespace struct {
 const byNode = "node"
 
 // PodsOn returns the pods that are bound or pinned to a node.
-func (n *Namespace) PodsOn(node string) []*view.Pod {
-	// The one error is for an index that does not exist.
-	pods, _ := n.Pods.informer.GetIndexer().ByIndex(byNode, node)
-	return all[*view.Pod](pods)
-}
+func (n *Namespace) PodsOn(node string) []*view.Pod { return podsOn(n.Pods, node) }
+
+func podsOn(pods *Store[*view.Pod], node string) []*view.Pod { return pods.indexed(byNode, node) }
 
 // NodesWithPods lists the nodes, existing or not, that PodsOn has pods for.
 func (n *Namespace) NodesWithPods() []string {
@@ -171,40 +183,52 @@ func (c *Cluster) watchNamespace(ctx context.Context, name string) *Namespace {
 			l.NamespaceChanged(name)
 		}
 	}
+	pods := c.podSource(name, everything, view.OfPod, func(pod *view.Pod) {
+		for _, l := range c.listeners {
+			l.PodChanged(pod)
+		}
+	})
+	pods.settled = changed
 	return &Namespace{
-		stop: stop,
-		Pods: watch(ctx, c.running.Go, source[*corev1.Pod, *view.Pod]{
-			requests: from(core.Pods(name), everything), resource: "pods", namespace: name, example: &corev1.Pod{}, reduce: view.OfPod, settled: changed,
-			indexers: cache.Indexers{byNode: func(pod any) ([]string, error) { return []string{as[*view.Pod](pod).Node}, nil }},
-			changed: func(before, after *view.Pod) {
-				for _, l := range c.listeners {
-					if before != nil && (after == nil || before.Controller != after.Controller || before.Node != after.Node) {
-						l.PodChanged(before)
-					}
-					if after != nil {
-						l.PodChanged(after)
-					}
-				}
-			},
-		}),
+		stop:       stop,
+		Pods:       watch(ctx, c.running.Go, pods),
 		DaemonSets: watch(ctx, c.running.Go, whole(from(apps.DaemonSets(name), everything), "daemonsets", name, &appsv1.DaemonSet{}, changed)),
 		Revisions:  watch(ctx, c.running.Go, whole(from(apps.ControllerRevisions(name), everything), "controllerrevisions", name, &appsv1.ControllerRevision{}, changed)),
 		Holders:    watch(ctx, c.running.Go, whole(from(core.PodTemplates(name), managed), "podtemplates", name, &corev1.PodTemplate{}, changed)),
 	}
 }
 
+func (c *Cluster) podSource(namespace string, only metav1.ListOptions, reduce func(*corev1.Pod) *view.Pod, changed func(*view.Pod)) source[*corev1.Pod, *view.Pod] {
+	return source[*corev1.Pod, *view.Pod]{
+		requests: from(c.client.CoreV1().Pods(namespace), only), resource: "pods", namespace: namespace, example: &corev1.Pod{},
+		indexers: cache.Indexers{byNode: func(pod any) ([]string, error) { return []string{as[*view.Pod](pod).Node}, nil }},
+		reduce:   func(pod *corev1.Pod, previous *view.Pod) *view.Pod { return reduce(pod).Follow(previous, time.Now()) },
+		changed: func(before, after *view.Pod) {
+			if before != nil && (after == nil || before.Controller != after.Controller || before.Node != after.Node) {
+				changed(before)
+			}
+			if after != nil {
+				changed(after)
+			}
+		},
+	}
+}
+
+func named(name string) metav1.ListOptions {
+	return metav1.ListOptions{FieldSelector: fields.OneTermEqualSelector(metav1.ObjectNameField, name).String()}
+}
+
 // whole is the source of objects that are few, and kept as they are.
 func whole[T Object](requests requests, resource, namespace string, example T, changed func()) source[T, T] {
 	return source[T, T]{
 		requests: requests, resource: resource, namespace: namespace, example: example,
-		reduce: func(object T) T { return object }, changed: func(_, _ T) { changed() }, settled: changed,
+		reduce: func(object, _ T) T { return object }, changed: func(_, _ T) { changed() }, settled: changed,
 	}
 }
 
 // WatchConfigMap watches one ConfigMap by name, so that RBAC can be as narrow.
 func (c *Cluster) WatchConfigMap(ctx context.Context, namespace, name string, changed func()) *Store[*corev1.ConfigMap] {
-	named := metav1.ListOptions{FieldSelector: fields.OneTermEqualSelector(metav1.ObjectNameField, name).String()}
-	src := whole(from(c.client.CoreV1().ConfigMaps(namespace), named), "configmaps", namespace, &corev1.ConfigMap{}, changed)
+	src := whole(from(c.client.CoreV1().ConfigMaps(namespace), named(name)), "configmaps", namespace, &corev1.ConfigMap{}, changed)
 	src.settled = nil
 	return watch(ctx, c.running.Go, src)
 }
@@ -215,7 +239,8 @@ func (c *Cluster) WatchCSINodes(ctx context.Context) {
 	defer c.mu.Unlock()
 	if c.csiNodes == nil {
 		c.csiNodes = watch(ctx, c.running.Go, source[*storagev1.CSINode, *view.CSINode]{
-			requests: from(c.client.StorageV1().CSINodes(), everything), resource: "csinodes", example: &storagev1.CSINode{}, reduce: view.OfCSINode,
+			requests: from(c.client.StorageV1().CSINodes(), everything), resource: "csinodes", example: &storagev1.CSINode{},
+			reduce:  func(csi *storagev1.CSINode, _ *view.CSINode) *view.CSINode { return view.OfCSINode(csi) },
 			changed: func(before, after *view.CSINode) { c.nodeChanged(cmp.Or(before, after).Name) },
 		})
 	}

@@ -59,21 +59,26 @@ type requests struct {
 }
 
 // source says what to watch, and what to keep of it.
-type source[In runtime.Object, T Object] struct {
+type source[In, T Object] struct {
 	requests
 	resource  string
 	namespace string
 	example   In
-	reduce    func(In) T
-	indexers  cache.Indexers
+	// reduce also gets what the store has under that name, which may be zero or a few changes behind.
+	reduce   func(object In, stored T) T
+	indexers cache.Indexers
 	// changed gets a zero before for a new object, and a zero after for one that is gone.
 	changed func(before, after T)
 	// settled is called when the store has synced, and when a permission goes or comes.
 	settled func()
 }
 
-func watch[In runtime.Object, T Object](ctx context.Context, run func(func()), src source[In, T]) *Store[T] {
-	s, lw := &Store[T]{}, &cache.ListWatch{ListWithContextFunc: src.listReduced}
+func watch[In, T Object](ctx context.Context, run func(func()), src source[In, T]) *Store[T] {
+	s, lw := &Store[T]{}, &cache.ListWatch{}
+	reduce := func(object In) T { return src.reduce(object, s.Get(object.GetNamespace(), object.GetName())) }
+	lw.ListWithContextFunc = func(ctx context.Context, _ metav1.ListOptions) (runtime.Object, error) {
+		return src.listReduced(ctx, reduce)
+	}
 	lw.WatchFuncWithContext = func(ctx context.Context, options metav1.ListOptions) (apiwatch.Interface, error) {
 		events, err := src.watch(ctx, options)
 		if err == nil && s.denied.Swap(nil) != nil && src.settled != nil {
@@ -86,7 +91,7 @@ func watch[In runtime.Object, T Object](ctx context.Context, run func(func()), s
 	// These fail only on an informer that has been started.
 	utilruntime.Must(s.informer.SetTransform(func(object any) (any, error) {
 		if full, ok := object.(In); ok {
-			return src.reduce(full), nil
+			return reduce(full), nil
 		}
 		return object, nil
 	}))
@@ -125,7 +130,7 @@ func watch[In runtime.Object, T Object](ctx context.Context, run func(func()), s
 
 // listReduced serves clusters that cannot stream a list. It reduces each page at
 // once, and never asks for "any version": a new leader must not act on old pods.
-func (src source[In, T]) listReduced(ctx context.Context, _ metav1.ListOptions) (runtime.Object, error) {
+func (src source[In, T]) listReduced(ctx context.Context, reduce func(In) T) (runtime.Object, error) {
 	pages := pager.ListPager{PageSize: 200, PageFn: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
 		page, err := src.list(ctx, options)
 		if err != nil {
@@ -134,7 +139,7 @@ func (src source[In, T]) listReduced(ctx context.Context, _ metav1.ListOptions) 
 		about := as[metav1.ListInterface](page)
 		reduced := &metainternal.List{ListMeta: metav1.ListMeta{ResourceVersion: about.GetResourceVersion(), Continue: about.GetContinue()}}
 		return reduced, meta.EachListItemWithAlloc(page, func(item runtime.Object) error {
-			reduced.Items = append(reduced.Items, src.reduce(as[In](item)))
+			reduced.Items = append(reduced.Items, reduce(as[In](item)))
 			return nil
 		})
 	}}
@@ -203,6 +208,12 @@ func (s *Store[T]) Latest(namespace, name string, written T) T {
 
 // List returns every object, in any order.
 func (s *Store[T]) List() []T { return all[T](s.informer.GetStore().List()) }
+
+func (s *Store[T]) indexed(index, value string) []T {
+	// The one error is for an index that does not exist.
+	objects, _ := s.informer.GetIndexer().ByIndex(index, value)
+	return all[T](objects)
+}
 
 // Version is the resource version up to which the store is complete.
 func (s *Store[T]) Version() string { return s.informer.GetStore().LastStoreSyncResourceVersion() }

@@ -44,11 +44,27 @@ const (
 	Released = Prefix + "released"
 )
 
+// Annotations on a Node.
+const (
+	// BootID is the boot in which the node last passed the gate.
+	BootID = Prefix + "boot-id"
+	// RemovedTaint is the KEY=VALUE of the gate that was last removed, which is the one to put back.
+	RemovedTaint = Prefix + "removed-taint"
+	// Regated is Reboot or Unready while the node has a gate that we put back.
+	Regated = Prefix + "regated"
+	// RegateSuspended is "true" from when a person opens the node until its required pods are Ready.
+	RegateSuspended = Prefix + "regate-suspended"
+)
+
+// BypassUntil, on the state's ConfigMap, is the time at which `gate bypass` ends.
+const BypassUntil = Prefix + "bypass-until"
+
 // RestartedAt is the annotation that `kubectl rollout restart` puts on a pod template.
 const RestartedAt = "kubectl.kubernetes.io/restartedAt"
 
-// Events on a Node that the subcommands read back.
+// Events on a Node.
 const (
+	EventOpened         = "GateOpened"
 	EventPodRefused     = "PodRefused"
 	EventRemovalRefused = "GateRemovalRefused"
 	// DaemonSet, on such an event, is the NAMESPACE/NAME that it is about.

@@ -20,8 +20,17 @@ import (
 // format goes up only with a change that an older release would misread, and
 // Decode must then migrate from every earlier one.
 //
-// Format 2 is a [State] as JSON under zstd. Format 1 was gzipped, and had a record's revisions in their roles.
-const format = 2
+// Format 3 is a [State] as JSON under zstd. Format 2 is the same without gate.rules and gate.regate.
+// Format 1 was gzipped, and had a record's revisions in their roles.
+const format = 3
+
+// lowestFormat is the one to write, so that a downgrade is easy for those who use nothing new.
+func (s *State) lowestFormat() int {
+	if s.Accepted != nil && (len(s.Accepted.Gate.Rules) > 0 || s.Accepted.Gate.Regate.On()) {
+		return format
+	}
+	return 2
+}
 
 const (
 	formatKey         = "format"
@@ -55,7 +64,7 @@ func (s *State) Encode(cm *corev1.ConfigMap) error {
 	if err != nil {
 		return err
 	}
-	cm.Data = map[string]string{formatKey: strconv.Itoa(format)}
+	cm.Data = map[string]string{formatKey: strconv.Itoa(s.lowestFormat())}
 	cm.BinaryData = map[string][]byte{contentKey: packer().EncodeAll(text, nil)}
 	return nil
 }
@@ -73,7 +82,7 @@ func Decode(cm *corev1.ConfigMap) (*State, error) {
 	case version == 1:
 		err = s.readFormat1(cm.BinaryData[format1ContentKey])
 	default:
-		err = s.readFormat2(cm.BinaryData[contentKey])
+		err = s.read(cm.BinaryData[contentKey])
 	}
 	if err == nil {
 		err = s.checkWhole()
@@ -110,7 +119,7 @@ func (s *State) readFormat1(packed []byte) error {
 	return nil
 }
 
-func (s *State) readFormat2(packed []byte) error {
+func (s *State) read(packed []byte) error {
 	text, err := unpacker().DecodeAll(packed, nil)
 	if err != nil {
 		return err

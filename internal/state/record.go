@@ -3,6 +3,7 @@ package state
 import (
 	"encoding/json"
 	"maps"
+	"time"
 
 	"k8s.io/apimachinery/pkg/types"
 
@@ -64,4 +65,12 @@ func (r Record) whole() bool {
 func (r Record) released() (uid types.UID) {
 	_ = json.Unmarshal(r.Fields["released"], &uid) // the field is mostly absent
 	return uid
+}
+
+// RollingSince is when the rollout that is under way began, or zero if none is.
+func (r Record) RollingSince() (began time.Time) {
+	if string(r.Fields["settled"]) != "true" {
+		_ = json.Unmarshal(r.Fields["began"], &began) // a DaemonSet with no record has no rollout
+	}
+	return began
 }

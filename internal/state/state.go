@@ -30,6 +30,10 @@ type Accepted struct {
 	UID    types.UID `json:"uid"`
 	// RequiredSince is when the gate began to wait for each DaemonSet in today's way.
 	RequiredSince map[config.Key]time.Time `json:"requiredSince"`
+	// RulesSince is when the rules last began to ask for something more. It is zero if there are none.
+	RulesSince time.Time `json:"rulesSince,omitzero"`
+	// FormerTaintKey is the key that the gate had before this one, if any.
+	FormerTaintKey string `json:"formerTaintKey,omitempty"`
 }
 
 // Refusal says why some content of the ConfigMap was refused.
@@ -54,15 +58,46 @@ func (s *State) Accept(in *config.Input, cm *corev1.ConfigMap, now time.Time) {
 	carried := last != nil && last.Gate.Taint.Key == in.Gate.Taint.Key &&
 		!slices.ContainsFunc(in.Gate.CSIDrivers, func(d string) bool { return !slices.Contains(last.Gate.CSIDrivers, d) }) &&
 		(last.Gate.IfIneligible == in.Gate.IfIneligible || in.Gate.IfIneligible == config.IneligibleSkip)
-	for _, ds := range in.DaemonSets {
-		if key := ds.Key(); ds.Required {
-			next.RequiredSince[key] = now
-			if carried && !last.RequiredSince[key].IsZero() {
-				next.RequiredSince[key] = last.RequiredSince[key]
-			}
+	for _, key := range in.Awaited() {
+		next.RequiredSince[key] = now
+		if carried && !last.RequiredSince[key].IsZero() && last.requires(key) == next.requires(key) {
+			next.RequiredSince[key] = last.RequiredSince[key]
+		}
+	}
+	if len(in.Gate.Rules) > 0 {
+		next.RulesSince = now
+		if carried && !slices.ContainsFunc(in.Gate.Rules, func(r config.Rule) bool { return r.Waits() && !slices.ContainsFunc(last.Gate.Rules, r.WaitsLike) }) {
+			next.RulesSince = last.RulesSince
+		}
+	}
+	if last != nil {
+		next.FormerTaintKey = last.FormerTaintKey
+		if last.Gate.Taint.Key != in.Gate.Taint.Key {
+			next.FormerTaintKey = last.Gate.Taint.Key
 		}
 	}
 	s.Accepted, s.Refusal = next, nil
+}
+
+// requires reports whether every node waits for a DaemonSet.
+func (a *Accepted) requires(key config.Key) bool {
+	ds, _ := a.Find(key)
+	return ds.Required
+}
+
+// Strands reports whether a node has the gate's former taint, which nothing removes.
+func (a *Accepted) Strands(node *corev1.Node) bool {
+	return slices.ContainsFunc(node.Spec.Taints, func(t corev1.Taint) bool { return t.Key == a.FormerTaintKey })
+}
+
+// Unreleased is the last good input without the DaemonSets that `release` has taken, or nil.
+func (s *State) Unreleased() *config.Input {
+	if s.Accepted == nil {
+		return nil
+	}
+	in := s.Accepted.Input
+	in.DaemonSets = slices.DeleteFunc(slices.Clone(in.DaemonSets), func(ds config.DaemonSet) bool { return s.Records[ds.Key()].released() == s.Accepted.UID })
+	return &in
 }
 
 // Keys lists the DaemonSets that are in the input or have yet to be released.

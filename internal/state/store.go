@@ -35,6 +35,8 @@ type Store struct {
 	client  typedcorev1.ConfigMapInterface
 	name    string
 	current atomic.Pointer[State]
+	// bypassEnd is the subcommand's to write, unlike the rest.
+	bypassEnd atomic.Pointer[time.Time]
 
 	mu      sync.Mutex        // one write at a time
 	written *corev1.ConfigMap // the current state as stored; nil before the first write
@@ -45,6 +47,7 @@ type Store struct {
 func Open(ctx context.Context, client typedcorev1.ConfigMapInterface, name string) (*Store, error) {
 	s := &Store{client: client, name: name}
 	s.current.Store(&State{})
+	s.bypassEnd.Store(&time.Time{})
 	cm, err := client.Get(ctx, name, metav1.GetOptions{})
 	if apierrors.IsNotFound(err) {
 		return s, nil
@@ -52,6 +55,7 @@ func Open(ctx context.Context, client typedcorev1.ConfigMapInterface, name strin
 	if err != nil {
 		return nil, fmt.Errorf("reading the state: %w", err)
 	}
+	s.NoteBypass(cm)
 	switch decoded, err := Decode(cm); {
 	case errors.Is(err, ErrNewer):
 		return nil, err
@@ -115,16 +119,27 @@ func (s *Store) holds(cm *corev1.ConfigMap) bool {
 	return cm != nil && maps.Equal(cm.Data, s.written.Data) && equality.Semantic.DeepEqual(cm.BinaryData, s.written.BinaryData)
 }
 
-// write is guarded by resource version even though the leader is the only
-// writer: a request that was given up on must not land after a later one.
 func (s *Store) write(ctx context.Context, state *State, limit int) error {
 	content := corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Name: s.name}}
 	if err := state.Encode(&content); err != nil {
 		return err
 	}
-	if size := len(content.BinaryData[contentKey]); size > limit {
+	size := len(content.BinaryData[contentKey])
+	if size > limit {
 		return fmt.Errorf("%w: it would take %d KiB when compressed, and there is room for %d KiB", ErrTooLarge, size>>10, limit>>10)
 	}
+	// The report stays if there is room for it.
+	if s.written != nil {
+		if report := s.written.BinaryData[reportKey]; report != nil && size+len(report) <= largestStored {
+			content.BinaryData[reportKey] = report
+		}
+	}
+	return s.replace(ctx, content)
+}
+
+// replace is guarded by resource version even though the leader is the only writer
+// of the content: a request that was given up on must not land after a later one.
+func (s *Store) replace(ctx context.Context, content corev1.ConfigMap) error {
 	stored, err := s.put(ctx, content, s.written)
 	if apierrors.IsConflict(err) || apierrors.IsNotFound(err) || apierrors.IsAlreadyExists(err) {
 		switch stored, err = s.client.Get(ctx, s.name, metav1.GetOptions{}); {
@@ -143,6 +158,7 @@ func (s *Store) write(ctx context.Context, state *State, limit int) error {
 
 func (s *Store) put(ctx context.Context, content corev1.ConfigMap, over *corev1.ConfigMap) (*corev1.ConfigMap, error) {
 	if over == nil {
+		content.ObjectMeta = metav1.ObjectMeta{Name: s.name}
 		return s.client.Create(ctx, &content, metav1.CreateOptions{})
 	}
 	content.ObjectMeta = over.ObjectMeta

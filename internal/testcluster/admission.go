@@ -3,6 +3,7 @@ package testcluster
 import (
 	"encoding/json"
 	"encoding/pem"
+	"fmt"
 	"io"
 	"log"
 	"net/http"
@@ -56,6 +57,28 @@ func (c *Cluster) Webhook(refuses func(*corev1.Pod) bool) {
 	c.Eventually(func() error {
 		_, err := c.Client.CoreV1().Pods(Namespace).Create(c.Context, probe, metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
 		return Want(called.Load(), "the webhook has not been called: %v", err)
+	})
+}
+
+// BreakDaemonSetWebhook has every write of a DaemonSet fail, as its webhook does not answer.
+func (c *Cluster) BreakDaemonSetWebhook() {
+	c.T.Helper()
+	server := httptest.NewServer(http.NotFoundHandler())
+	c.T.Cleanup(server.Close)
+	c.Apply("test", fmt.Appendf(nil, `
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingWebhookConfiguration
+metadata: {name: down}
+webhooks:
+  - name: daemonsets.example.com
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    clientConfig: {url: "https://%s"}
+    rules: [{apiGroups: [apps], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [daemonsets]}]
+`, server.Listener.Addr()))
+	c.Eventually(func() error {
+		_, err := c.Client.AppsV1().DaemonSets(Namespace).Create(c.Context, DaemonSet("probe", "probe"), metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}})
+		return Want(err != nil, "the webhook is not called yet")
 	})
 }
 

@@ -66,6 +66,12 @@ func MaxUnavailable(amount string) Edit { return rolling("0", amount) }
 // Critical gives the pod the highest priority.
 func Critical(ds *appsv1.DaemonSet) { ds.Spec.Template.Spec.PriorityClassName = "system-node-critical" }
 
+// ToleratesGate lets the pod start on a node with the default gate.
+func ToleratesGate(ds *appsv1.DaemonSet) {
+	spec := &ds.Spec.Template.Spec
+	spec.Tolerations = append(spec.Tolerations, corev1.Toleration{Key: Gate.Key, Value: Gate.Value})
+}
+
 // Files returns the keys of a ConfigMap with these settings and manifests.
 func Files(settings string, daemonSets ...*appsv1.DaemonSet) map[string]string {
 	files := map[string]string{config.SettingsKey: settings}
@@ -112,6 +118,21 @@ func (c *Cluster) Install(file string) {
 	text, err := os.ReadFile(Root(c.T, "deploy", file))
 	c.Must(err)
 	c.Apply("installer", text)
+}
+
+// AddForeign creates another team's DaemonSet in a namespace that exists.
+func (c *Cluster) AddForeign(namespace string, ds *appsv1.DaemonSet) {
+	c.T.Helper()
+	ds.Namespace = namespace
+	c.Must(Err(c.Client.AppsV1().DaemonSets(namespace).Create(c.Context, ds, metav1.CreateOptions{})))
+}
+
+// GrantRead gives the controller the Role that the chart's readNamespaces gives it.
+func (c *Cluster) GrantRead(namespace string) {
+	c.T.Helper()
+	text, err := os.ReadFile(Root(c.T, "deploy", "read-kube-system.yaml"))
+	c.Must(err)
+	c.Apply("installer", bytes.ReplaceAll(text, []byte("kube-system"), []byte(namespace)))
 }
 
 // Apply applies manifests on the server's side.

@@ -9,6 +9,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/util/rand"
 	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/util/retry"
 
@@ -41,6 +42,7 @@ func Labelled(key, value string) NodeOption {
 // Healthy gives a node the status of a running kubelet.
 func Healthy(node *corev1.Node) {
 	room := corev1.ResourceList{corev1.ResourceCPU: resource.MustParse("8"), corev1.ResourceMemory: resource.MustParse("32Gi"), corev1.ResourcePods: resource.MustParse("110")}
+	node.Status.NodeInfo.BootID = "first-boot"
 	node.Status.Capacity, node.Status.Allocatable = room, room
 	node.Status.Conditions = []corev1.NodeCondition{{Type: corev1.NodeReady, Status: corev1.ConditionTrue, LastTransitionTime: metav1.Now()}}
 }
@@ -57,16 +59,22 @@ func Names(prefix string, n int) []string {
 	return names
 }
 
-// Register adds a Ready node. As the node lifecycle controller would, it then
-// clears the not-ready taint that the apiserver gives every new node.
+// Booting gives a node the status of a kubelet that has no network yet.
+func Booting(node *corev1.Node) { node.Status.Conditions[0].Status = corev1.ConditionFalse }
+
+// Register adds a node, which is Ready unless it is [Booting]. As the node lifecycle controller
+// would, it then clears the not-ready taint that the apiserver gives every new node.
 func (c *Cluster) Register(name string, options ...NodeOption) error {
 	node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: name, Labels: map[string]string{corev1.LabelHostname: name, corev1.LabelOSStable: "linux"}}}
 	Healthy(node)
 	for _, option := range options {
 		option(node)
 	}
-	nodes := c.Kubelets.client.CoreV1().Nodes()
+	nodes, booting := c.Kubelets.client.CoreV1().Nodes(), node.Status.Conditions[0].Status == corev1.ConditionFalse
 	node, err := nodes.Create(c.Context, node, metav1.CreateOptions{})
+	if booting {
+		return err
+	}
 	if err == nil {
 		Untainted(corev1.TaintNodeNotReady)(node)
 		err = Err(nodes.Update(c.Context, node, metav1.UpdateOptions{}))
@@ -130,6 +138,19 @@ func (c *Cluster) ChangeNodeStatus(name string, change NodeOption) {
 		change(node)
 		return Err(c.Client.CoreV1().Nodes().UpdateStatus(c.Context, node, metav1.UpdateOptions{}))
 	}))
+}
+
+// FinishBoot makes a node Ready that was [Booting].
+func (c *Cluster) FinishBoot(name string) {
+	c.T.Helper()
+	c.setNodeReady(name, corev1.ConditionTrue, metav1.Now())
+	c.ChangeNode(name, Untainted(corev1.TaintNodeNotReady))
+}
+
+// Reboot gives a node a new boot ID. Its pods keep the status that they had.
+func (c *Cluster) Reboot(name string) {
+	c.T.Helper()
+	c.ChangeNodeStatus(name, func(node *corev1.Node) { node.Status.NodeInfo.BootID = rand.String(10) })
 }
 
 // KillNode silences a node's kubelet, and marks the node and its pods as the

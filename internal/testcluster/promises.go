@@ -12,9 +12,7 @@ import (
 
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/api/equality"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/intstr"
 	"k8s.io/apimachinery/pkg/util/sets"
@@ -62,12 +60,6 @@ type Tally struct {
 	MostDown, MostDoubled int
 	// Lost are the nodes that have ever been down.
 	Lost sets.Set[string]
-}
-
-type opening struct {
-	node     string
-	version  uint64
-	required []string
 }
 
 func version(object metav1.Object) uint64 {
@@ -147,17 +139,7 @@ func (p *Promises) nodeChanged(before, after *corev1.Node) {
 	case after == nil:
 		p.nodes--
 	case p.input != nil && p.input.Gate.Closes(before) && !p.input.Gate.Closes(after) && !p.excused.Has(after.Name):
-		if others := slices.DeleteFunc(slices.Clone(before.Spec.Taints), p.input.Gate.Is); !equality.Semantic.DeepEqual(others, after.Spec.Taints) {
-			p.breaks("Gate: the other taints of %s went from %v to %v", after.Name, others, after.Spec.Taints)
-		}
-		o := opening{node: after.Name, version: version(after)}
-		for _, ds := range p.input.DaemonSets {
-			selected := labels.SelectorFromSet(ds.Manifest.Spec.Template.Spec.NodeSelector).Matches(labels.Set(after.Labels))
-			if ds.Required && (selected || p.input.Gate.IfIneligible == config.IneligibleHold) {
-				o.required = append(o.required, ds.Manifest.Name)
-			}
-		}
-		p.openings = append(p.openings, o)
+		p.opened(before, after)
 	}
 }
 
@@ -283,14 +265,7 @@ func (p *Promises) Take() []string {
 func (p *Promises) unjustified() []string {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	var found []string
-	for _, o := range p.openings {
-		for _, name := range o.required {
-			if served := p.fleet(name).served[o.node]; served == 0 || served > o.version {
-				found = append(found, fmt.Sprintf("Gate: %s opened before %s was Ready there", o.node, name))
-			}
-		}
-	}
+	found := p.earlyOpenings()
 	nodes := p.cluster.CachedNodes()
 	for name, f := range p.fleets {
 		if p.input != nil {

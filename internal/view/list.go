@@ -41,3 +41,12 @@ func list[List, Item, View runtime.Object](
 	})
 	return views, err
 }
+
+// Plain returns the API objects that the views of nodes hold.
+func Plain(nodes []*Node) []*corev1.Node {
+	plain := make([]*corev1.Node, len(nodes))
+	for i, node := range nodes {
+		plain[i] = &node.Node
+	}
+	return plain
+}

@@ -2,11 +2,14 @@ package view
 
 import (
 	"bytes"
+	"maps"
 	"slices"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
+	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
@@ -14,7 +17,7 @@ import (
 
 // Node is what we know of a node.
 type Node struct {
-	corev1.Node // name, UID, version, labels, timestamps, taints and allocatable resources
+	corev1.Node // name, UID, version, labels, timestamps, taints, allocatable resources and boot ID
 
 	// Dead is set when the Ready condition is there and not true.
 	Dead bool
@@ -23,6 +26,35 @@ type Node struct {
 	// TaintedLate says, by key, when each taint came that the node did not join
 	// with. A time may be later than the truth, and is never earlier.
 	TaintedLate map[string]time.Time
+	// AliveSince is since when we have seen the node not Dead, by our clock. It is zero while it is.
+	AliveSince time.Time
+	Reboot     Reboot
+	Marks      Marks
+
+	conditions []condition
+}
+
+type condition struct {
+	kind   corev1.NodeConditionType
+	status corev1.ConditionStatus
+}
+
+// Condition is the status of one of the node's conditions, or empty if it has none of that type.
+func (n *Node) Condition(kind corev1.NodeConditionType) corev1.ConditionStatus {
+	for _, c := range n.conditions {
+		if c.kind == kind {
+			return c.status
+		}
+	}
+	return ""
+}
+
+// Same reports whether two views of a node differ by heartbeats at most.
+func (n *Node) Same(other *Node) bool {
+	return n.UID == other.UID && slices.Equal(n.conditions, other.conditions) && maps.Equal(n.Labels, other.Labels) &&
+		n.Marks == other.Marks && n.Status.NodeInfo.BootID == other.Status.NodeInfo.BootID &&
+		equality.Semantic.DeepEqual(n.Spec.Taints, other.Spec.Taints) &&
+		maps.EqualFunc(n.Status.Allocatable, other.Status.Allocatable, resource.Quantity.Equal)
 }
 
 // DeepCopyObject shares all that it can, since a view never changes.
@@ -31,10 +63,26 @@ func (n *Node) DeepCopyObject() runtime.Object { return new(*n) }
 // OfNode makes the view of a node. Previous is the last view of that name, or nil.
 func OfNode(node *corev1.Node, previous *Node, now time.Time) *Node {
 	n := &Node{Node: corev1.Node{ObjectMeta: meta(&node.ObjectMeta), Spec: corev1.NodeSpec{Taints: node.Spec.Taints}}}
-	for _, c := range node.Status.Conditions {
+	n.Status.NodeInfo.BootID, n.Marks = node.Status.NodeInfo.BootID, marksOf(node.Annotations)
+	n.conditions = make([]condition, len(node.Status.Conditions))
+	for i, c := range node.Status.Conditions {
+		n.conditions[i] = condition{intern(c.Type), intern(c.Status)}
 		if c.Type == corev1.NodeReady {
 			n.Dead, n.Silent = c.Status != corev1.ConditionTrue, c.Status == corev1.ConditionUnknown
 		}
+	}
+	if previous != nil && previous.UID != node.UID {
+		previous = nil
+	}
+	if previous != nil {
+		n.Reboot = rebootOf(node, previous, now)
+	}
+	switch {
+	case n.Dead:
+	case previous == nil || previous.Dead:
+		n.AliveSince = now
+	default:
+		n.AliveSince = previous.AliveSince
 	}
 	// Most nodes report no huge pages and no devices, and those entries would only take memory.
 	n.Status.Allocatable = corev1.ResourceList{}
@@ -46,7 +94,7 @@ func OfNode(node *corev1.Node, previous *Node, now time.Time) *Node {
 	for _, taint := range node.Spec.Taints {
 		came := now
 		switch {
-		case previous == nil || previous.UID != node.UID:
+		case previous == nil:
 			came = lastTainted(node, now)
 		case slices.ContainsFunc(previous.Spec.Taints, func(had corev1.Taint) bool { return had.Key == taint.Key }):
 			came = previous.TaintedLate[taint.Key]

@@ -49,8 +49,12 @@ type Pod struct {
 	Changed, Started time.Time
 	// Reported is the last write of the status by the apiserver's clock, or zero if that is not known.
 	Reported time.Time
-	Restarts int32 // of all containers together
-	Trouble  Trouble
+	// Heard is when we saw the kubelet's report change, by our clock, and SeenReady whether we ever saw the pod Ready.
+	// Only a cache sets them.
+	Heard     time.Time
+	SeenReady bool
+	Restarts  int32 // of all containers together
+	Trouble   Trouble
 	// Pull is set while an image cannot be pulled, if the status says why.
 	Pull PullFailure
 	// Message is the scheduler's or the kubelet's own account of the trouble.
@@ -158,6 +162,26 @@ func OfPod(pod *corev1.Pod) *Pod {
 	p.readContainers(slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses))
 	if p.Terminal() {
 		p.Trouble, p.Message = Ended, cmp.Or(account(pod.Status.Reason, pod.Status.Message), "phase "+string(p.Phase))
+	}
+	return p
+}
+
+// OfForeignPod makes the view of another team's pod, without what only placing and rolling need.
+func OfForeignPod(pod *corev1.Pod) *Pod {
+	p := OfPod(pod)
+	p.Labels, p.Tolerations, p.Origin, p.Offered = nil, nil, nil, false
+	return p
+}
+
+// Follow adds what only the previous view of the pod can tell, which may be nil. It must be called before the view is shared.
+func (p *Pod) Follow(previous *Pod, now time.Time) *Pod {
+	p.SeenReady = p.Ready
+	if previous == nil || previous.UID != p.UID {
+		return p
+	}
+	p.Heard, p.SeenReady = previous.Heard, p.Ready || previous.SeenReady
+	if p.Ready != previous.Ready || p.Restarts != previous.Restarts || !p.Changed.Equal(previous.Changed) || !p.Reported.Equal(previous.Reported) {
+		p.Heard = now
 	}
 	return p
 }

@@ -25,16 +25,19 @@ func (d DaemonSet) mentions(text string) bool {
 
 // DriversOf lists those of the gate's CSI drivers that a DaemonSet's pods register.
 // No API says which they are. A plugin's manifest mostly names its driver, in the
-// path of its socket. One that names none is taken to register all that no other plugin names.
+// path of its socket. One that names none is taken to register all that no other plugin
+// names, among gate.csiDrivers and those of rules that name the DaemonSet and no other team's.
 func (in *Input) DriversOf(ds DaemonSet) []string {
-	if len(in.Gate.CSIDrivers) == 0 || !ds.IsCSIPlugin() {
+	all := in.Gate.Drivers()
+	if len(all) == 0 || !ds.IsCSIPlugin() {
 		return nil
 	}
-	namesOne := slices.ContainsFunc(in.Gate.CSIDrivers, ds.mentions)
-	return slices.DeleteFunc(slices.Clone(in.Gate.CSIDrivers), func(driver string) bool {
-		if namesOne {
-			return !ds.mentions(driver)
-		}
+	if slices.ContainsFunc(all, ds.mentions) {
+		return slices.DeleteFunc(all, func(driver string) bool { return !ds.mentions(driver) })
+	}
+	foreign := in.Foreign()
+	ownRules := slices.DeleteFunc(slices.Clone(in.Gate.Rules), func(r Rule) bool { return !r.names(ds.Key()) || slices.ContainsFunc(foreign, r.names) })
+	return slices.DeleteFunc(driversOf(in.Gate.CSIDrivers, ownRules), func(driver string) bool {
 		return slices.ContainsFunc(in.DaemonSets, func(other DaemonSet) bool { return other.IsCSIPlugin() && other.mentions(driver) })
 	})
 }

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"strings"
 
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
@@ -20,10 +21,13 @@ const SettingsKey = "config.yaml"
 // Its JSON form is part of the stored state's format.
 type Input struct {
 	Gate Gate `json:"gate"`
-	// DaemonSets is sorted by namespace and name, and never empty.
+	// DaemonSets is sorted by namespace and name. It is empty only for the gate
+	// alone: a ConfigMap with rules and no manifests.
 	DaemonSets []DaemonSet `json:"daemonSets"`
 	// NotApplied names, as "Kind name", the objects that are no DaemonSet.
 	NotApplied []string `json:"notApplied,omitempty"`
+	// TaintOmitted is set by [Parse] if the settings do not give gate.taint.
+	TaintOmitted bool `json:"-"`
 }
 
 // DaemonSet is one manifest with the settings that apply to it.
@@ -31,7 +35,8 @@ type DaemonSet struct {
 	// Manifest has a namespace, and none of the fields that a server sets.
 	Manifest *appsv1.DaemonSet `json:"manifest"`
 	// Source is the ConfigMap key that held the manifest.
-	Source   string  `json:"source"`
+	Source string `json:"source"`
+	// Required is set if every node waits for it. Rules can make some nodes wait for it as well.
 	Required bool    `json:"required"`
 	Rollout  Rollout `json:"rollout"`
 }
@@ -51,6 +56,39 @@ func (in *Input) Find(key Key) (DaemonSet, bool) {
 		}
 	}
 	return DaemonSet{}, false
+}
+
+// Resolve finds the one DaemonSet that NAME or NAMESPACE/NAME means. Its error is a [Problem].
+func (in *Input) Resolve(name string) (*DaemonSet, error) {
+	ds, problem := in.resolve(name)
+	if ds == nil {
+		return nil, problem
+	}
+	return ds, nil
+}
+
+func (in *Input) resolve(name string) (*DaemonSet, Problem) {
+	var found *DaemonSet
+	var all []string
+	for i := range in.DaemonSets {
+		ds := &in.DaemonSets[i]
+		all = append(all, ds.Key().String())
+		if name != ds.Manifest.Name && name != ds.Key().String() {
+			continue
+		}
+		if found != nil {
+			return nil, Problem{Cause: fmt.Sprintf("%q could be %s or %s", name, found.Key(), ds.Key()), Mend: "write NAMESPACE/NAME"}
+		}
+		found = ds
+	}
+	if found != nil {
+		return found, Problem{}
+	}
+	problem := Problem{Cause: fmt.Sprintf("no DaemonSet %q is in the ConfigMap", name), Mend: "add its manifest"}
+	if len(all) > 0 {
+		problem.Mend = "name one of " + strings.Join(all, ", ")
+	}
+	return nil, problem
 }
 
 // Parse reads a ConfigMap whole. Its error is a [Problems].
@@ -77,13 +115,13 @@ func Parse(cm *corev1.ConfigMap) (*Input, error) {
 			r.readObject(doc, cm.Namespace, in)
 		}
 	}
-	if len(in.DaemonSets) == 0 && len(r.problems) == 0 {
+	r.readSettings(files[SettingsKey], in)
+	if len(in.DaemonSets) == 0 && !slices.ContainsFunc(in.Gate.Rules, Rule.Waits) && len(r.problems) == 0 {
 		r.problems = append(r.problems, Problem{
 			Cause: "the ConfigMap holds no DaemonSet",
-			Mend:  "add a manifest, or run `ds-readiness-controller release` to hand the DaemonSets back",
+			Mend:  "add a manifest, or gate.rules to use the gate alone; to hand the DaemonSets back, run `ds-readiness-controller release`",
 		})
 	}
-	r.readSettings(files[SettingsKey], in)
 	if len(r.problems) > 0 {
 		return nil, r.found()
 	}

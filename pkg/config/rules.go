@@ -1,90 +1,107 @@
 package config
 
 import (
-	"errors"
-	"fmt"
-	"strings"
+	"slices"
 
-	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
-
-	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/scheduling"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/intstr"
 )
 
-// Resolve finds the one DaemonSet that NAME or NAMESPACE/NAME means. Its error is a [Problem].
-func (in *Input) Resolve(name string) (*DaemonSet, error) {
-	var found *DaemonSet
-	var all []string
-	for i := range in.DaemonSets {
-		ds := &in.DaemonSets[i]
-		all = append(all, ds.Key().String())
-		if name != ds.Manifest.Name && name != ds.Key().String() {
-			continue
-		}
-		if found != nil {
-			return nil, Problem{Cause: fmt.Sprintf("%q could be %s or %s", name, found.Key(), ds.Key()), Mend: "write NAMESPACE/NAME"}
-		}
-		found = ds
-	}
-	if found == nil {
-		return nil, Problem{Cause: fmt.Sprintf("no DaemonSet %q is in the ConfigMap", name), Mend: "name one of " + strings.Join(all, ", ")}
-	}
-	return found, nil
+// Rule is one entry of gate.rules. It adds to what the nodes that it matches wait for.
+type Rule struct {
+	Nodes Selector `json:"nodes,omitzero"`
+	// DaemonSets and AnyOf may be ours or another team's.
+	DaemonSets []Key                 `json:"daemonSets,omitempty"`
+	AnyOf      []Key                 `json:"anyOf,omitempty"`
+	CSIDrivers []string              `json:"csiDrivers,omitempty"`
+	Conditions []Condition           `json:"conditions,omitempty"`
+	Resources  []corev1.ResourceName `json:"resources,omitempty"`
+	// A timeout is zero unless the rule sets it.
+	SchedulingTimeout metav1.Duration `json:"schedulingTimeout,omitzero"`
+	ReadinessTimeout  metav1.Duration `json:"readinessTimeout,omitzero"`
 }
 
-func (s setting) resolve(in *Input, name string) *DaemonSet {
-	ds, err := in.Resolve(name)
-	if p, ok := errors.AsType[Problem](err); ok {
-		s.refuse(p.Cause, p.Mend)
-	}
-	return ds
+// Waits reports whether the rule gives a node anything to wait for, and not only timeouts.
+func (r Rule) Waits() bool {
+	return len(r.DaemonSets)+len(r.AnyOf)+len(r.CSIDrivers)+len(r.Conditions)+len(r.Resources) > 0
 }
 
-// checkCombinations refuses settings that are each valid and cannot work together.
-func (s setting) checkCombinations(in *Input) {
-	if in.Gate.Taint.Effect == corev1.TaintEffectNoExecute && in.Gate.Placement != PlacementBuiltin {
-		s.child("gate.taint", nil).refuse(
-			"the built-in controller deletes our pods from a node with a NoExecute taint that the stored template does not tolerate",
-			"set gate.placement: builtin, or use the effect NoSchedule")
+// WaitsLike reports whether two rules differ in their timeouts at most.
+func (r Rule) WaitsLike(other Rule) bool {
+	return r.Nodes.Equal(other.Nodes) && slices.Equal(r.DaemonSets, other.DaemonSets) && slices.Equal(r.AnyOf, other.AnyOf) &&
+		slices.Equal(r.CSIDrivers, other.CSIDrivers) && slices.Equal(r.Conditions, other.Conditions) && slices.Equal(r.Resources, other.Resources)
+}
+
+func (r Rule) names(key Key) bool {
+	return slices.Contains(r.DaemonSets, key) || slices.Contains(r.AnyOf, key)
+}
+
+func (g Gate) names(key Key) bool {
+	return slices.ContainsFunc(g.Rules, func(r Rule) bool { return r.names(key) })
+}
+
+// RulesFor lists the rules that match a node.
+func (g Gate) RulesFor(node *corev1.Node) []Rule {
+	return slices.DeleteFunc(slices.Clone(g.Rules), func(r Rule) bool { return !r.Nodes.Matches(node.Labels) })
+}
+
+// DriversFor lists the CSI drivers that a node waits for.
+func (g Gate) DriversFor(node *corev1.Node) []string {
+	return driversOf(g.CSIDrivers, g.RulesFor(node))
+}
+
+// Drivers lists the CSI drivers that some node waits for.
+func (g Gate) Drivers() []string { return driversOf(g.CSIDrivers, g.Rules) }
+
+func driversOf(everywhere []string, rules []Rule) []string {
+	drivers := slices.Clone(everywhere)
+	for _, rule := range rules {
+		for _, driver := range rule.CSIDrivers {
+			if !slices.Contains(drivers, driver) {
+				drivers = append(drivers, driver)
+			}
+		}
 	}
+	return drivers
+}
+
+// Awaited lists the DaemonSets that some node waits for, ours and others', in order.
+func (in *Input) Awaited() []Key {
+	var keys []Key
 	for _, ds := range in.DaemonSets {
-		port, bound := scheduling.HostPort(&ds.Manifest.Spec.Template.Spec)
-		if bound && Surges(ds.Manifest.Spec.UpdateStrategy) && ds.Rollout.SurgeFallback != FallbackReplace {
-			s.r.refuse(Document{key: ds.Source}, "spec.updateStrategy.rollingUpdate.maxSurge",
-				fmt.Sprintf("two pods of %s cannot share host port %d, so a surge would never start", ds.Key(), port),
-				"roll by maxUnavailable, or set `surgeFallback: replace` under rollout in "+SettingsKey)
+		if ds.Required {
+			keys = append(keys, ds.Key())
 		}
 	}
+	for _, rule := range in.Gate.Rules {
+		keys = slices.Concat(keys, rule.DaemonSets, rule.AnyOf)
+	}
+	slices.SortFunc(keys, Key.Compare)
+	return slices.Compact(keys)
 }
 
-// Surges reports whether a strategy starts the new pod beside the old one.
-func Surges(strategy appsv1.DaemonSetUpdateStrategy) bool {
-	r := strategy.RollingUpdate
-	return strategy.Type != appsv1.OnDeleteDaemonSetStrategyType && r != nil && r.MaxSurge != nil && !isZero(r.MaxSurge)
+// Foreign lists the DaemonSets that rules name and the ConfigMap does not hold. They are only read.
+func (in *Input) Foreign() []Key {
+	return slices.DeleteFunc(in.Awaited(), func(key Key) bool {
+		_, ours := in.Find(key)
+		return ours
+	})
 }
 
-// CheckChange refuses input that silently drops a DaemonSet which the gate
-// waits for: a truncated ConfigMap must not open nodes. Its error is a [Problems].
-func CheckChange(last, next *Input) error {
-	if last == nil || len(next.Gate.Require) > 0 {
-		return nil
-	}
-	var problems Problems
-	for _, ds := range last.DaemonSets {
-		if _, stays := next.Find(ds.Key()); stays || !ds.Required {
-			continue
-		}
-		var staying []string
-		for _, ds := range next.DaemonSets {
-			staying = append(staying, ds.Key().String())
-		}
-		problems = append(problems, Problem{
-			Cause: fmt.Sprintf("DaemonSet %s is required by the gate, and has left the ConfigMap", ds.Key()),
-			Mend:  fmt.Sprintf("put it back, or set gate.require: [%s] in %s to release it", strings.Join(staying, ", "), SettingsKey),
-		})
-	}
-	if len(problems) > 0 {
-		return problems
-	}
-	return nil
+// Regate holds the settings under gate.regate. Its zero value never gates a node again.
+type Regate struct {
+	AfterReboot bool `json:"afterReboot,omitempty"`
+	// AfterUnready is zero for never.
+	AfterUnready metav1.Duration    `json:"afterUnready,omitzero"`
+	MaxNodes     intstr.IntOrString `json:"maxNodes"`
+}
+
+// On reports whether any open node can be gated again.
+func (r Regate) On() bool { return r.AfterReboot || r.AfterUnready.Duration > 0 }
+
+// Limit is how many nodes of a cluster may be gated again at one time. A percentage rounds down, but not to zero.
+func (r Regate) Limit(nodes int) int {
+	limit, _ := intstr.GetScaledValueFromIntOrPercent(&r.MaxNodes, nodes, false) // it has been validated
+	return max(1, limit)
 }

@@ -22,6 +22,9 @@ type Gate struct {
 	OnTimeout         OnTimeout       `json:"onTimeout"`
 	Placement         Placement       `json:"placement"`
 	DryRun            bool            `json:"dryRun,omitempty"`
+	// Rules is empty and not nil after [Parse] has read `rules: []`.
+	Rules  []Rule `json:"rules,omitempty"`
+	Regate Regate `json:"regate,omitzero"`
 }
 
 // UnmarshalJSON gives a setting its default if the stored form, being older, lacks it.

@@ -43,20 +43,23 @@ func (r *reader) readSettings(content []byte, in *Input) {
 		}
 	}
 
-	in.Gate = DefaultGate()
+	in.Gate, in.TaintOmitted = DefaultGate(), true
 	rollout := DefaultRollout()
-	var overrides []setting
+	var rules, overrides []setting
 	root.read(fields{
-		"gate":       func(s setting) { s.readGate(&in.Gate) },
+		"gate":       func(s setting) { rules = s.readGate(in) },
 		"rollout":    func(s setting) { s.readRollout(&rollout) },
 		"daemonSets": func(s setting) { overrides = append(overrides, s) },
 	})
 	if !manifestsRead {
 		return
 	}
+	for _, s := range rules {
+		s.readRules(in)
+	}
 	for i := range in.DaemonSets {
 		in.DaemonSets[i].Rollout = rollout
-		in.DaemonSets[i].Required = len(in.Gate.Require) == 0
+		in.DaemonSets[i].Required = len(in.Gate.Require) == 0 && !in.Gate.names(in.DaemonSets[i].Key())
 	}
 	for i, name := range in.Gate.Require {
 		if ds := root.child(fmt.Sprintf("gate.require[%d]", i), nil).resolve(in, name); ds != nil {
@@ -69,24 +72,31 @@ func (r *reader) readSettings(content []byte, in *Input) {
 	root.checkCombinations(in)
 }
 
-func (s setting) readGate(g *Gate) {
+func (s setting) resolve(in *Input, name string) *DaemonSet {
+	ds, problem := in.resolve(name)
+	if ds == nil {
+		s.refuse(problem.Cause, problem.Mend)
+	}
+	return ds
+}
+
+// readGate returns gate.rules unread, if that is set.
+func (s setting) readGate(in *Input) (rules []setting) {
+	g := &in.Gate
 	s.read(fields{
-		"taint":             taint(&g.Taint),
+		"taint":             func(s setting) { taint(&g.Taint)(s); in.TaintOmitted = false },
 		"require":           list(&g.Require),
-		"csiDrivers":        list(&g.CSIDrivers),
+		"csiDrivers":        each(&g.CSIDrivers, setting.driver),
 		"ifIneligible":      oneOf(&g.IfIneligible, IneligibleHold, IneligibleSkip),
 		"schedulingTimeout": duration(&g.SchedulingTimeout, time.Second),
 		"readinessTimeout":  duration(&g.ReadinessTimeout, time.Second),
 		"onTimeout":         oneOf(&g.OnTimeout, TimeoutKeep, TimeoutRemove),
 		"placement":         oneOf(&g.Placement, PlacementController, PlacementBuiltin),
 		"dryRun":            boolean(&g.DryRun),
+		"rules":             func(s setting) { rules = append(rules, s) },
+		"regate":            func(s setting) { s.readRegate(&g.Regate) },
 	})
-	for i, driver := range g.CSIDrivers {
-		if len(validation.IsDNS1123Subdomain(strings.ToLower(driver))) > 0 {
-			s.child(fmt.Sprintf("csiDrivers[%d]", i), nil).refuse(
-				fmt.Sprintf("%q is no CSI driver name", driver), "write the name that `kubectl get csidrivers` shows")
-		}
-	}
+	return rules
 }
 
 func (s setting) readRollout(r *Rollout) {

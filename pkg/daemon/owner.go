@@ -158,12 +158,19 @@ func (o *owner) snapshotBase() *plan.Snapshot {
 func (o *owner) letGo(ctx context.Context) error {
 	o.awaitJobs()
 	if record, recorded := o.records.get(); recorded && record.Released == "" {
-		released, err := Release(ctx, o.Client, o.key, o.ConfigMap)
-		if err != nil {
+		switch released, err := Release(ctx, o.Client, o.key, o.ConfigMap); {
+		// Trying again would not help: its namespace or our Role there is gone.
+		case unauthorized(err):
+			klog.FromContext(ctx).Error(err, "Forgot the DaemonSet without releasing it")
+			o.Events.Eventf(o.configMapRef(), corev1.EventTypeWarning, "Forgotten",
+				"DaemonSet %s left the ConfigMap, and the controller has no access to its namespace. If it still exists it stays OnDelete; "+
+					"to release it, grant the Role again, put it back in the ConfigMap, and remove it once more", o.key)
+		case err != nil:
 			return err
+		default:
+			klog.FromContext(ctx).Info("Released the DaemonSet", "result", released.String())
+			o.Events.Eventf(o.configMapRef(), corev1.EventTypeNormal, "Released", "DaemonSet %s left the ConfigMap: %s", o.key, released)
 		}
-		klog.FromContext(ctx).Info("Released the DaemonSet", "result", released.String())
-		o.Events.Eventf(o.configMapRef(), corev1.EventTypeNormal, "Released", "DaemonSet %s left the ConfigMap: %s", o.key, released)
 	}
 	return o.State.Update(ctx, func(s *state.State) {
 		delete(s.Records, o.key)

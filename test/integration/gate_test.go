@@ -291,9 +291,7 @@ func TestNoExecuteGate(t *testing.T) {
 
 func TestTemplateThatToleratesEverythingIsLeftToTheBuiltin(t *testing.T) {
 	e := beside(t)
-	e.roll("", agent("1", podSpec(func(spec *corev1.PodSpec) {
-		spec.Tolerations = []corev1.Toleration{{Operator: corev1.TolerationOpExists}}
-	})))
+	e.roll("", agent("1", toleratesEveryTaint))
 	e.opens(e.AddNodes("node", 5, tc.Gated)...)
 	e.Must(equal("pods created in all, and by us", []int{5, 0}, []int{e.Promises.Tally("agent").Created, e.podCreations()}))
 }

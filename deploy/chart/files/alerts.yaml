@@ -8,6 +8,47 @@ groups:
         annotations:
           summary: A node has been gated for over 15 minutes.
           description: Run `ds-readiness-controller status`, then `explain NODE`.
+      - alert: DSReadinessOpenNodesUnready
+        expr: sum(dsreadiness_unready_open_nodes{spared!~"MaxNodes|Refused"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} open nodes take workloads while a required pod is down."
+          description: Run `ds-readiness-controller status`, then `explain NODE`.
+      - alert: DSReadinessRegateLimitReached
+        expr: max(dsreadiness_unready_open_nodes{spared="MaxNodes"}) > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value }} more nodes should be gated again than gate.regate.maxNodes allows."
+          description: A required DaemonSet is probably failing everywhere. Run `ds-readiness-controller status`.
+      - alert: DSReadinessRegateRefused
+        expr: max(dsreadiness_unready_open_nodes{spared="Refused"}) > 0
+        for: 1m
+        labels: {severity: warning}
+        annotations:
+          summary: The apiserver refuses to gate nodes again.
+          description: Set allowRegate in the chart, and read the nodes' RegateRefused events.
+      - alert: DSReadinessGateBypassed
+        expr: max(dsreadiness_gate_bypass_seconds) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: The gate is bypassed, so nodes open without their pods.
+          description: It ends by itself. `ds-readiness-controller gate bypass --for 0` ends it now.
+      - alert: DSReadinessGateCannotRead
+        expr: max(dsreadiness_gate_unreadable_daemonsets) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The gate waits for a DaemonSet that the controller may not read.
+          description: Run `ds-readiness-controller status`, which names the namespace.
+      - alert: DSReadinessNodesStranded
+        expr: max(dsreadiness_stranded_nodes) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} nodes have the gate's former taint key, which nothing removes."
+          description: Run `ds-readiness-controller status`, which names them.
       - alert: DSReadinessRolloutFailed
         expr: max by (daemonset) (dsreadiness_rollout_failed) == 1
         labels: {severity: warning}

@@ -18,7 +18,8 @@ func (p *planner) expectedDrivers(n *nodeState, pod *view.Pod) []string {
 		return nil
 	// A joining node has had no drivers, but does not open without them.
 	case n.gated && p.previous != nil && (p.runs(pod, p.target) || p.restored(n.origin)):
-		return p.Drivers
+		awaited := p.Gate.DriversFor(&n.Node.Node)
+		return slices.DeleteFunc(slices.Clone(p.Drivers), func(driver string) bool { return !slices.Contains(awaited, driver) })
 	case p.recentAttempt(n.origin):
 		return slices.DeleteFunc(slices.Clone(n.origin.Drivers), func(driver string) bool { return !slices.Contains(p.Drivers, driver) })
 	default:

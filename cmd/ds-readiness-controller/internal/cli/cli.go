@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"slices"
+	"time"
 
 	"github.com/spf13/cobra"
 	corev1 "k8s.io/api/core/v1"
@@ -21,13 +22,14 @@ import (
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon/plan"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/untaint"
 )
 
 // Commands returns the subcommands.
 func Commands(streams genericiooptions.IOStreams) []*cobra.Command {
 	var all []*cobra.Command
 	for _, build := range []func(*session) *cobra.Command{
-		importCommand, validateCommand, planCommand, statusCommand, explainCommand, rolloutCommand, releaseCommand,
+		importCommand, validateCommand, planCommand, statusCommand, explainCommand, rolloutCommand, gateCommand, releaseCommand,
 	} {
 		s := &session{IOStreams: streams, kube: genericclioptions.NewConfigFlags(true)}
 		cmd := build(s)
@@ -82,7 +84,9 @@ type installation struct {
 	configMap *corev1.ConfigMap // nil if there is none
 	*state.State
 	// Records are those of the state, read.
-	Records map[config.Key]plan.Record
+	Records   map[config.Key]plan.Record
+	report    untaint.Report
+	bypassEnd time.Time
 }
 
 // existing turns "not found" into nil.
@@ -107,6 +111,7 @@ func (s *session) load(ctx context.Context) (installation, error) {
 	decoded, err := state.Decode(stored)
 	if err == nil {
 		inst.State, inst.Records = decoded, daemon.Records(decoded)
+		inst.report, inst.bypassEnd = untaint.ReadReport(stored), state.BypassEnd(stored)
 	}
 	return inst, err
 }

@@ -3,6 +3,7 @@ package cli
 import (
 	"context"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -21,48 +22,33 @@ type explanation struct {
 	Gated bool   `json:"gated"`
 	Taint string `json:"taint"`
 	*untaint.Decision
-	Advice   []string `json:"advice,omitempty"`
-	Warnings []string `json:"warnings,omitempty"`
+	// Regated says why the controller gated the node again, if it did.
+	Regated view.RegateCause `json:"regated,omitempty"`
+	// Unready is set if the node is open, and a required pod there has been down for long.
+	Unready  *untaint.Outage `json:"unready,omitempty"`
+	Advice   []string        `json:"advice,omitempty"`
+	Warnings []string        `json:"warnings,omitempty"`
 
 	onTimeout config.OnTimeout
 }
 
-var advice = map[untaint.Reason]string{
-	untaint.DaemonSetUnknown:    "Grant the controller its Role in that namespace.",
-	untaint.DaemonSetMissing:    "Run `status`, which says what keeps the DaemonSet from being stored.",
-	untaint.NodeIneligible:      "Label the node, or set `ifIneligible: skip` under gate if it does not need this DaemonSet.",
-	untaint.UntoleratedTaint:    "Remove that taint, or add a toleration to the manifest, which restarts no pod.",
-	untaint.GateEvicts:          "Register nodes with the effect NoSchedule, or set `placement: builtin` under gate.",
-	untaint.PodRefused:          "Mend the policy, quota or ServiceAccount that the message names. The pod is tried again by itself.",
-	untaint.PodMissing:          "Wait a moment. If no pod comes, check that the controller runs, and read the DaemonSet's events.",
-	untaint.PodStale:            "Wait: the pod of the earlier machine is being replaced.",
-	untaint.PodTerminating:      "Wait for the pod to go. If it stays, look at its finalizers and at the kubelet.",
-	untaint.PodFailed:           "Read the kubelet's message. The pod is replaced after a back-off.",
-	untaint.PodUnschedulable:    "Make room on the node, or give the pod priorityClassName: system-node-critical.",
-	untaint.PodUnscheduled:      "Wait a moment. If the pod stays unbound, check the scheduler and the pod's scheduling gates.",
-	untaint.PodCrashLooping:     "Read the pod's log with `kubectl logs --previous`.",
-	untaint.PodCannotStart:      "Mend the image, Secret or ConfigMap that the message names.",
-	untaint.PodNotReady:         "Wait for the pod. If it stays unready, `kubectl describe pod` shows what it waits for.",
-	untaint.DriverNotRegistered: "Read the log of the plugin's registrar, and check the name under gate.csiDrivers.",
-	untaint.RemovalRefused:      "Let the controller's ServiceAccount remove this taint, or gate with a taint that it may remove.",
-	untaint.DryRun:              "Remove `dryRun: true` from the settings.",
-}
-
 func explainCommand(s *session) *cobra.Command {
 	return &cobra.Command{
-		Use:   "explain NODE",
-		Short: "Say why a node is still gated, and what to do",
-		Args:  cobra.ExactArgs(1),
-		RunE:  s.connected(func(ctx context.Context, args []string) error { return s.explain(ctx, args[0]) }),
-		ValidArgsFunction: s.completing(func(ctx context.Context) ([]string, error) {
-			nodes, err := view.ListNodes(ctx, s.client, metav1.ListOptions{})
-			var offered []string
-			for _, node := range nodes {
-				offered = append(offered, node.Name)
-			}
-			return offered, err
-		}),
+		Use:               "explain NODE",
+		Short:             "Say why a node is still gated, and what to do",
+		Args:              cobra.ExactArgs(1),
+		RunE:              s.connected(func(ctx context.Context, args []string) error { return s.explain(ctx, args[0]) }),
+		ValidArgsFunction: s.completing(s.nodeNames),
 	}
+}
+
+func (s *session) nodeNames(ctx context.Context) ([]string, error) {
+	nodes, err := view.ListNodes(ctx, s.client, metav1.ListOptions{})
+	var all []string
+	for _, node := range nodes {
+		all = append(all, node.Name)
+	}
+	return all, err
 }
 
 func (s *session) explain(ctx context.Context, name string) error {
@@ -76,26 +62,42 @@ func (s *session) explain(ctx context.Context, name string) error {
 	}
 	node, gate := view.OfNode(stored, nil, time.Now()), inst.Accepted.Gate
 	e := explanation{Node: name, Gated: gate.Closes(stored), Taint: gate.Taint.Key, onTimeout: gate.OnTimeout}
+	nodes := []*view.Node{node}
+	e.Warnings = inst.gateWarnings(nodes)
 	if !e.Gated {
+		if outages := inst.outages(nodes); len(outages) > 0 {
+			e.Unready, e.Advice = &outages[0], []string{outages[0].Reason.Advice()}
+		}
 		return s.print(e)
 	}
-	daemonSets, err := s.observeAll(ctx, inst.Input())
+	gated, err := s.judge(ctx, inst, nodes)
 	if err != nil {
 		return err
 	}
-	gated, err := s.judge(ctx, inst.Accepted, daemonSets, []*view.Node{node})
-	if err != nil {
-		return err
-	}
-	e.Decision, e.Warnings = &gated[0].Decision, s.health(ctx, inst)
-	if e.Reason != "" {
-		e.Advice = append(e.Advice, advice[e.Reason])
-	}
-	if node.Dead {
+	e.Decision, e.Regated, e.Warnings = &gated[0].Decision, node.Marks.Regated, append(s.health(ctx, inst), e.Warnings...)
+	e.Advice = adviceOn(e.Decision)
+	if node.Dead && e.Reason != untaint.NodeStarting && e.Reason != untaint.NodeUnreachable {
 		e.Advice = append(e.Advice, "The node itself is not Ready: see `kubectl describe node "+name+"`.")
 	}
 	e.Advice = append(e.Advice, s.lockedOut(ctx, inst.Input(), node)...)
 	return s.print(e)
+}
+
+// adviceOn has the advice for the node's reason, and then that for each other check that fails.
+func adviceOn(d *untaint.Decision) []string {
+	reasons := []untaint.Reason{d.Reason}
+	for _, f := range d.Findings {
+		// A node that is starting or unreachable is cause enough for a missing pod.
+		waits := f.Reason == untaint.PodMissing && (d.Reason == untaint.NodeStarting || d.Reason == untaint.NodeUnreachable)
+		if !waits && !slices.Contains(reasons, f.Reason) {
+			reasons = append(reasons, f.Reason)
+		}
+	}
+	var advice []string
+	for _, reason := range slices.DeleteFunc(reasons, func(r untaint.Reason) bool { return r == "" }) {
+		advice = append(advice, reason.Advice())
+	}
+	return advice
 }
 
 // lockedOut names the network DaemonSets that only the gate keeps off the node.
@@ -123,16 +125,37 @@ func (s *session) lockedOut(ctx context.Context, in *config.Input, node *view.No
 }
 
 func (e explanation) write(p *page) {
-	if !e.Gated {
-		p.line("Node %s is %s: it has no taint %s.", e.Node, p.in(green, "open"), e.Taint)
-		return
-	}
 	p.warnings(e.Warnings)
+	if e.Gated {
+		e.writeChecks(p)
+	} else {
+		p.line("Node %s is %s: it has no taint %s.", e.Node, p.in(green, "open"), e.Taint)
+	}
+	if o := e.Unready; o != nil {
+		p.line("\nA check has been failing for %s: %s\n  %s", age(o.Since), p.in(red, string(o.Reason)), o.Message)
+		if o.Spared != "" {
+			p.line("The node is not gated again: %s.", o.Spared.Meaning())
+		}
+	}
+	if len(e.Advice) > 0 {
+		p.line("\nWhat to do")
+	}
+	for _, line := range e.Advice {
+		p.line("  %s", line)
+	}
+}
+
+var regatedAfter = map[view.RegateCause]string{view.AfterReboot: "it rebooted", view.AfterUnready: "a required pod stayed unready"}
+
+func (e explanation) writeChecks(p *page) {
 	state := string(e.Phase)
 	if e.Reason != "" {
 		state += " (" + string(e.Reason) + ")"
 	}
 	p.line("Node %s has been gated for %s: %s", e.Node, age(e.Since), p.in(gateColour(e.Phase), state))
+	if why := regatedAfter[e.Regated]; why != "" {
+		p.line("It had been open, and was gated again because %s.", why)
+	}
 	if e.Cause != "" {
 		p.line("%s", e.Message)
 	}
@@ -154,11 +177,5 @@ func (e explanation) write(p *page) {
 	}
 	if left := time.Until(e.Deadline); left > 0 {
 		p.line("\nIt times out in %s (onTimeout: %s).", duration.HumanDuration(left), e.onTimeout)
-	}
-	if len(e.Advice) > 0 {
-		p.line("\nWhat to do")
-	}
-	for _, line := range e.Advice {
-		p.line("  %s", line)
 	}
 }

@@ -171,7 +171,8 @@ func (im *importer) fromFiles(named []string) error {
 	switch {
 	case len(unseen) > 0:
 		return fmt.Errorf("the files hold no DaemonSet %s; check the name, or give none to take all", strings.Join(unseen, ", "))
-	case taken == 0:
+	// Settings by themselves may be the gate alone.
+	case taken == 0 && (len(files) > 1 || im.configMap.Data[config.SettingsKey] == ""):
 		return errors.New("the files hold no DaemonSet; check what was rendered")
 	}
 	return nil

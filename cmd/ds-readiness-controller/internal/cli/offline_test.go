@@ -121,7 +121,7 @@ func TestEveryReasonHasAdviceHereAndInTheManual(t *testing.T) {
 		t.Fatal(err)
 	}
 	for _, reason := range untaint.Reasons() {
-		if advice[reason] == "" || !strings.Contains(string(manual), "`"+string(reason)+"`") {
+		if reason.Advice() == "" || !strings.Contains(string(manual), "`"+string(reason)+"`") {
 			t.Errorf("%s is not explained", reason)
 		}
 	}

@@ -52,6 +52,9 @@ type change struct {
 }
 
 func (v preview) write(p *page) {
+	if len(v.DaemonSets) == 0 {
+		p.line("The gate alone: no DaemonSet would change.")
+	}
 	for _, c := range v.DaemonSets {
 		p.line("%s: %s, %s would restart", c.DaemonSet, c.Action, counted(c.Restarts, "pod"))
 		for line := range strings.Lines(c.Diff) {
@@ -87,15 +90,15 @@ config.yaml that change: the rest is then taken as the cluster has it.`,
 }
 
 func (s *session) plan(ctx context.Context, paths []string) error {
-	inst, in, err := s.proposed(ctx, paths)
-	if err != nil {
-		return err
-	}
 	nodes, err := view.ListNodes(ctx, s.client, metav1.ListOptions{})
 	if err != nil {
 		return err
 	}
-	v := preview{Warnings: slices.Concat(warningsOf(in), coverage(in, nodes))}
+	inst, in, err := s.proposed(ctx, paths, nodes)
+	if err != nil {
+		return err
+	}
+	v := preview{DaemonSets: []change{}, Warnings: slices.Concat(warningsOf(in), coverage(in, nodes), s.foreignWarnings(ctx, in))}
 	for _, entry := range in.DaemonSets {
 		c, err := s.change(ctx, inst, in, entry, nodes)
 		if err != nil {
@@ -112,7 +115,7 @@ func (s *session) plan(ctx context.Context, paths []string) error {
 }
 
 // proposed reads the files, and judges them as the controller would.
-func (s *session) proposed(ctx context.Context, paths []string) (inst installation, in *config.Input, err error) {
+func (s *session) proposed(ctx context.Context, paths []string, nodes []*view.Node) (inst installation, in *config.Input, err error) {
 	files, err := s.readFiles(paths)
 	if err != nil {
 		return inst, nil, err
@@ -129,7 +132,10 @@ func (s *session) proposed(ctx context.Context, paths []string) (inst installati
 		inst.complete(cm, files)
 	}
 	if in, err = config.Parse(cm); err == nil {
-		err = config.CheckChange(inst.Input(), in)
+		err = config.CheckChange(inst.Unreleased(), in)
+	}
+	if err == nil {
+		err = config.CheckTaint(inst.Input(), in, view.Plain(nodes))
 	}
 	if err == nil {
 		err = daemon.Admit(ctx, s.client, in, s.key)
@@ -238,6 +244,22 @@ func coverage(in *config.Input, nodes []*view.Node) []string {
 		if notes != nil {
 			warnings = append(warnings, fmt.Sprintf("%s does not cover nodes that another required DaemonSet does, so a gate there would not open; "+
 				"for a selector, see gate.ifIneligible. %s", ds.Key(), plan.Summarize(notes)))
+		}
+	}
+	return warnings
+}
+
+// foreignWarnings names the DaemonSets of other teams that would keep nodes gated.
+func (s *session) foreignWarnings(ctx context.Context, in *config.Input) []string {
+	var warnings []string
+	for _, key := range in.Foreign() {
+		switch ds, err := existing(s.client.AppsV1().DaemonSets(key.Namespace).Get(ctx, key.Name, metav1.GetOptions{})); {
+		case err != nil:
+			warnings = append(warnings, fmt.Sprintf("%s was not checked: %v", key, err))
+		case ds == nil:
+			warnings = append(warnings, fmt.Sprintf("%s does not exist, so nodes that wait for it would stay gated; install it, or correct its name", key))
+		case !scheduling.For(&ds.Spec.Template.Spec).Tolerates(&in.Gate.Taint):
+			warnings = append(warnings, fmt.Sprintf("%s does not tolerate the gate, so nodes that wait for it would stay gated; give it a toleration of %s", key, in.Gate.Taint.Key))
 		}
 	}
 	return warnings

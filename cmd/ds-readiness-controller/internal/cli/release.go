@@ -13,7 +13,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/wait"
-	"k8s.io/client-go/util/retry"
 
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/patch"
@@ -89,7 +88,7 @@ func (s *session) release(ctx context.Context, openGates bool) error {
 	failures = append(failures, err, listErr)
 	for _, node := range slices.DeleteFunc(nodes, func(n *view.Node) bool { return !gate.Closes(&n.Node) }) {
 		if openGates {
-			err = s.open(ctx, gate, node.Name)
+			_, err = s.patchGate(ctx, gate, node.Name, untaint.Remove)
 			failures = append(failures, err)
 		}
 		if openGates && err == nil {
@@ -168,14 +167,4 @@ func (s *session) lastGate(ctx context.Context, inst installation) config.Gate {
 		gate.Taint.Key = parameters.Data[names.ParameterTolerationKeys]
 	}
 	return gate
-}
-
-func (s *session) open(ctx context.Context, gate config.Gate, name string) error {
-	return retry.RetryOnConflict(retry.DefaultBackoff, func() error {
-		node, err := existing(s.client.CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{}))
-		if err != nil || node == nil {
-			return err
-		}
-		return untaint.Remove(ctx, s.client, gate, node)
-	})
 }

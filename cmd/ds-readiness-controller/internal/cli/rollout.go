@@ -146,6 +146,9 @@ func (s *session) standings(ctx context.Context, named []string) (standings, err
 	if err != nil {
 		return nil, err
 	}
+	if len(picked) == 0 {
+		return standings{{Done: true, Message: "the ConfigMap is accepted, and holds no DaemonSet to roll out"}}, nil
+	}
 	var all standings
 	for _, entry := range picked {
 		live, err := existing(s.client.AppsV1().DaemonSets(entry.Key().Namespace).Get(ctx, entry.Key().Name, metav1.GetOptions{}))
@@ -210,6 +213,9 @@ func (s *session) loadPicked(ctx context.Context, named []string) (installation,
 	inst, err := s.loadAccepted(ctx)
 	if err != nil {
 		return inst, nil, err
+	}
+	if len(inst.Accepted.DaemonSets) == 0 {
+		return inst, nil, fmt.Errorf("ConfigMap %s holds only the gate's rules, so there are no rollouts; add a DaemonSet's manifest with `import`", s.key)
 	}
 	picked, err := inst.pick(named)
 	return inst, picked, err

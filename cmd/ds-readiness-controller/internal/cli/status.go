@@ -9,6 +9,7 @@ import (
 
 	"github.com/spf13/cobra"
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/duration"
 	"k8s.io/utils/ptr"
@@ -24,7 +25,10 @@ type overview struct {
 	Rollouts []rolloutLine `json:"rollouts"`
 	Nodes    int           `json:"nodes"`
 	Gated    []gatedNode   `json:"gated"`
-	Warnings []string      `json:"warnings,omitempty"`
+	// Unready lists the open nodes whose required pod has been down for long.
+	Unready     []untaint.Outage `json:"unready,omitempty"`
+	BypassUntil time.Time        `json:"bypassUntil,omitzero"`
+	Warnings    []string         `json:"warnings,omitempty"`
 }
 
 type rolloutLine struct {
@@ -48,6 +52,8 @@ const (
 	phasePending  plan.Phase = "Pending"
 	phaseBlocked  plan.Phase = "Blocked"
 	phaseReleased plan.Phase = "Released"
+	// phaseUnknown is for a DaemonSet that the user may not read.
+	phaseUnknown plan.Phase = "Unknown"
 )
 
 func statusCommand(s *session) *cobra.Command {
@@ -123,19 +129,21 @@ func (s *session) overview(ctx context.Context) (overview, error) {
 	if err != nil {
 		return overview{}, err
 	}
-	daemonSets, err := s.observeAll(ctx, inst.Input())
-	if err != nil {
-		return overview{}, err
+	o := overview{Rollouts: []rolloutLine{}, Nodes: len(nodes), Unready: inst.outages(nodes), Warnings: append(s.health(ctx, inst), inst.gateWarnings(nodes)...)}
+	if time.Now().Before(inst.bypassEnd) {
+		o.BypassUntil = inst.bypassEnd
 	}
-	o := overview{Nodes: len(nodes), Warnings: s.health(ctx, inst)}
-	for _, ds := range daemonSets {
-		line, err := s.rolloutLine(ctx, inst, ds, nodes)
+	for _, entry := range inst.Accepted.DaemonSets {
+		line, err := s.rolloutLine(ctx, inst, entry, nodes)
+		if apierrors.IsForbidden(err) {
+			line, err = rolloutLine{DaemonSet: entry.Key(), Phase: phaseUnknown, Message: view.Line(err.Error())}, nil
+		}
 		if err != nil {
 			return o, err
 		}
 		o.Rollouts = append(o.Rollouts, line)
 	}
-	o.Gated, err = s.judge(ctx, inst.Accepted, daemonSets, nodes)
+	o.Gated, err = s.judge(ctx, inst, nodes)
 	return o, err
 }
 
@@ -150,24 +158,29 @@ func (s *session) health(ctx context.Context, inst installation) []string {
 	case !inst.current():
 		warnings = append(warnings, "the controller has not read the ConfigMap's latest content")
 	}
-	// With no Lease to read, nothing is known: leader election may be off.
-	if lease, err := s.client.CoordinationV1().Leases(s.key.Namespace).Get(ctx, s.key.Name, metav1.GetOptions{}); err == nil {
-		if ptr.Deref(lease.Spec.HolderIdentity, "") == "" || lease.Spec.RenewTime == nil || time.Since(lease.Spec.RenewTime.Time) > time.Minute {
-			warnings = append(warnings, "no controller holds the Lease, so no gate opens and no rollout moves")
-		}
+	if s.noLeader(ctx) {
+		warnings = append(warnings, "no controller holds the Lease, so no gate opens and no rollout moves")
 	}
 	return warnings
 }
 
-func (s *session) rolloutLine(ctx context.Context, inst installation, ds observed, nodes []*view.Node) (rolloutLine, error) {
-	line := rolloutLine{DaemonSet: ds.Key(), Phase: phasePending}
-	record, recorded := inst.Records[ds.Key()]
+// noLeader is false if there is no Lease to read: leader election may be off.
+func (s *session) noLeader(ctx context.Context) bool {
+	lease, err := s.client.CoordinationV1().Leases(s.key.Namespace).Get(ctx, s.key.Name, metav1.GetOptions{})
+	return err == nil && (ptr.Deref(lease.Spec.HolderIdentity, "") == "" || lease.Spec.RenewTime == nil || time.Since(lease.Spec.RenewTime.Time) > time.Minute)
+}
+
+func (s *session) rolloutLine(ctx context.Context, inst installation, entry config.DaemonSet, nodes []*view.Node) (rolloutLine, error) {
+	line := rolloutLine{DaemonSet: entry.Key(), Phase: phasePending}
+	if blocked := inst.Blocked[entry.Key()]; blocked != "" {
+		line.Phase, line.Message = phaseBlocked, blocked
+		return line, nil
+	}
+	ds, err := s.observe(ctx, entry)
+	record, recorded := inst.Records[entry.Key()]
 	switch {
-	case inst.Blocked[ds.Key()] != "":
-		line.Phase, line.Message = phaseBlocked, inst.Blocked[ds.Key()]
-		return line, nil
-	case !recorded || ds.live == nil:
-		return line, nil
+	case err != nil || !recorded || ds.live == nil:
+		return line, err
 	case record.Released != "" || released(ds.live):
 		line.Phase, line.Message = phaseReleased, "left to the built-in controller"
 		return line, nil
@@ -190,6 +203,22 @@ func (s *session) rolloutLine(ctx context.Context, inst installation, ds observe
 
 func (o overview) write(p *page) {
 	p.warnings(o.Warnings)
+	if len(o.Rollouts) > 0 {
+		o.writeRollouts(p)
+	}
+	p.line("Gated: %d of %s", len(o.Gated), counted(o.Nodes, "node"))
+	writeNodes(p, []string{"NODE", "AGE", p.in(plain, "PHASE"), "REASON", "MESSAGE"}, o.Gated, func(g gatedNode) []string {
+		return []string{g.Node, age(g.Since), p.in(gateColour(g.Phase), string(g.Phase)), string(g.Reason), g.Message}
+	})
+	if len(o.Unready) > 0 {
+		p.line("\nOpen, with a required pod down: %s", counted(len(o.Unready), "node"))
+	}
+	writeNodes(p, []string{"NODE", "FOR", "SPARED", "REASON", "MESSAGE"}, o.Unready, func(u untaint.Outage) []string {
+		return []string{u.Node, age(u.Since), string(u.Spared), string(u.Reason), u.Message}
+	})
+}
+
+func (o overview) writeRollouts(p *page) {
 	rows := [][]string{{"DAEMONSET", p.in(plain, "PHASE"), "REVISION", "PROGRESS"}}
 	for _, r := range o.Rollouts {
 		rows = append(rows, []string{r.DaemonSet.String(), p.in(rolloutColour(r.Phase), string(r.Phase)), string(r.Revision), bar(r.Updated, r.Desired)})
@@ -203,19 +232,22 @@ func (o overview) write(p *page) {
 			p.line("  %s: skipped %s", r.DaemonSet.Name, r.Skipped)
 		}
 	}
+	p.line("")
+}
 
-	p.line("\nGated: %d of %s", len(o.Gated), counted(o.Nodes, "node"))
-	if len(o.Gated) == 0 {
+// writeNodes prints a table of the first nodes, or nothing if there are none.
+func writeNodes[T any](p *page, header []string, nodes []T, row func(T) []string) {
+	const shown = 20
+	if len(nodes) == 0 {
 		return
 	}
-	const shown = 20
-	rows = [][]string{{"NODE", "AGE", p.in(plain, "PHASE"), "REASON", "MESSAGE"}}
-	for _, g := range o.Gated[:min(len(o.Gated), shown)] {
-		rows = append(rows, []string{g.Node, age(g.Since), p.in(gateColour(g.Phase), string(g.Phase)), string(g.Reason), g.Message})
+	rows := [][]string{header}
+	for _, node := range nodes[:min(len(nodes), shown)] {
+		rows = append(rows, row(node))
 	}
 	p.table(rows)
-	if len(o.Gated) > shown {
-		p.line("and %d more, which -o yaml lists", len(o.Gated)-shown)
+	if len(nodes) > shown {
+		p.line("and %d more, which -o yaml lists", len(nodes)-shown)
 	}
 }
 

@@ -31,11 +31,7 @@ func (v validation) write(p *page) {
 		return
 	}
 	p.warnings(v.Warnings)
-	var keys []string
-	for _, key := range v.DaemonSets {
-		keys = append(keys, key.String())
-	}
-	p.line("%s %s", p.in(green, "Valid:"), strings.Join(keys, ", "))
+	p.line("%s %s", p.in(green, "Valid:"), cmp.Or(joined(v.DaemonSets), "the gate alone, with no DaemonSet to manage"))
 }
 
 func validateCommand(s *session) *cobra.Command {
@@ -102,7 +98,7 @@ func checkAsAPIServer(in *config.Input) error {
 
 // warningsOf finds what is allowed and likely to hurt.
 func warningsOf(in *config.Input) []string {
-	var warnings []string
+	warnings := neverOpens(in)
 	for _, ds := range in.DaemonSets {
 		template := &ds.Manifest.Spec.Template
 		if config.Surges(ds.Manifest.Spec.UpdateStrategy) && ds.IsCSIPlugin() {

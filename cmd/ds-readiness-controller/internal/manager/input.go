@@ -1,15 +1,18 @@
 package manager
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/tools/record"
 	"k8s.io/client-go/util/workqueue"
@@ -21,6 +24,7 @@ import (
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/untaint"
 )
 
 // retryRefused is how often input is offered again that the cluster refused,
@@ -35,7 +39,8 @@ type input struct {
 	store    *state.Store
 	events   record.EventRecorder
 	accepted prometheus.Gauge
-	changed  func()
+	gate     *untaint.Controller
+	daemons  *daemon.Controller
 
 	configMap, stateMap, parameters *caches.Store[*corev1.ConfigMap]
 	// queue holds the key of the user's ConfigMap whenever any of the three is to be looked at.
@@ -47,9 +52,12 @@ type input struct {
 	complaint string // the last one logged
 }
 
-func newInput(ctx context.Context, m *manager, client kubernetes.Interface, cluster *caches.Cluster, store *state.Store, events record.EventRecorder, changed func()) *input {
+func newInput(
+	ctx context.Context, m *manager, client kubernetes.Interface, cluster *caches.Cluster, store *state.Store, events record.EventRecorder,
+	gate *untaint.Controller, daemons *daemon.Controller,
+) *input {
 	in := &input{
-		key: m.ConfigMap, client: client, cluster: cluster, store: store, events: events, changed: changed,
+		key: m.ConfigMap, client: client, cluster: cluster, store: store, events: events, gate: gate, daemons: daemons,
 		queue: workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[config.Key](50*time.Millisecond, 10*time.Second)),
 		accepted: promauto.With(m.registry).NewGauge(prometheus.GaugeOpts{
 			Name: "dsreadiness_input_accepted", Help: "1 if the ConfigMap's content is in force; 0 if it is refused or missing.",
@@ -78,10 +86,12 @@ func (in *input) run(ctx context.Context) {
 
 // sync reports whether all is done.
 func (in *input) sync(ctx context.Context) bool {
-	err := in.read(ctx)
-	if current := in.store.Get().Input(); current != nil && len(current.Gate.CSIDrivers) > 0 {
-		in.cluster.WatchCSINodes(ctx)
+	// This comes first, as reading new input can wait for a webhook that is down.
+	if in.stateMap.Synced() && in.store.NoteBypass(in.stateMap.Get(in.key.Namespace, names.State(in.key.Name))) {
+		in.gate.InputChanged()
 	}
+	in.gate.Watch(ctx)
+	err := in.read(ctx)
 	if in.stateMap.Synced() {
 		err = errors.Join(err, in.store.Restore(ctx, in.stateMap.Get(in.key.Namespace, names.State(in.key.Name))))
 	}
@@ -135,13 +145,18 @@ func (in *input) read(ctx context.Context) error {
 
 // consider accepts or refuses new content. An error means that neither is stored yet.
 func (in *input) consider(ctx context.Context, cm *corev1.ConfigMap) error {
+	last := in.store.Get()
 	next, err := config.Parse(cm)
 	if err == nil {
-		err = config.CheckChange(in.store.Get().Input(), next)
+		// The rest depends on the cluster, which may change.
+		in.again = time.Now().Add(retryRefused)
+		err = config.CheckChange(last.Unreleased(), next)
 	}
 	if err == nil {
-		err = daemon.Admit(ctx, in.client, next, in.key)
-		in.again = time.Now().Add(retryRefused)
+		err = config.CheckTaint(last.Input(), next, view.Plain(in.cluster.Nodes.List()))
+	}
+	if err == nil {
+		err = daemon.Admit(ctx, in.client, changedManifests(last.Accepted, next, cm), in.key)
 	}
 	if problems, refused := errors.AsType[config.Problems](err); refused {
 		return in.refuse(ctx, cm, problems)
@@ -160,17 +175,39 @@ func (in *input) consider(ctx context.Context, cm *corev1.ConfigMap) error {
 		return err
 	}
 	in.again = time.Time{}
-	in.changed()
+	in.gate.Watch(ctx)
+	in.daemons.InputChanged()
+	in.gate.InputChanged()
+	in.announce(ctx, cm, last.Input(), next)
+	return nil
+}
+
+// changedManifests leaves out those that have been accepted before, so that a change of
+// settings, such as a pause, takes effect even while a webhook for DaemonSets is down.
+func changedManifests(last *state.Accepted, next *config.Input, cm *corev1.ConfigMap) *config.Input {
+	if last == nil || last.UID != cm.UID {
+		return next
+	}
+	return &config.Input{Gate: next.Gate, DaemonSets: slices.DeleteFunc(slices.Clone(next.DaemonSets), func(ds config.DaemonSet) bool {
+		before, had := last.Find(ds.Key())
+		return had && equality.Semantic.DeepEqual(before.Manifest, ds.Manifest)
+	})}
+}
+
+func (in *input) announce(ctx context.Context, cm *corev1.ConfigMap, last, next *config.Input) {
 	var keys []string
 	for _, ds := range next.DaemonSets {
 		keys = append(keys, ds.Key().String())
 	}
-	in.tell(ctx, cm, corev1.EventTypeNormal, "InputAccepted", "Managing "+strings.Join(keys, ", "))
+	in.tell(ctx, cm, corev1.EventTypeNormal, "InputAccepted", "Managing "+cmp.Or(strings.Join(keys, ", "), "only the gate"))
+	if last != nil && last.Gate.Taint.Key != next.Gate.Taint.Key {
+		in.tell(ctx, cm, corev1.EventTypeWarning, "GateKeyChanged",
+			fmt.Sprintf("The gate's key is now %s; nothing removes the taint %s any more, so stop registering nodes with it", next.Gate.Taint.Key, last.Gate.Taint.Key))
+	}
 	if len(next.NotApplied) > 0 {
 		in.tell(ctx, cm, corev1.EventTypeWarning, "NotApplied",
 			view.Line("Only DaemonSets are applied; apply these yourself: "+strings.Join(next.NotApplied, ", ")))
 	}
-	return nil
 }
 
 func (in *input) tell(ctx context.Context, cm *corev1.ConfigMap, eventType, reason, message string) {

@@ -119,10 +119,7 @@ func (m *manager) lead(ctx context.Context) error {
 	})
 	cluster.Start(ctx, gate, daemons)
 	defer cluster.Wait()
-	in := newInput(ctx, m, client, cluster, store, events, func() {
-		daemons.InputChanged()
-		gate.InputChanged()
-	})
+	in := newInput(ctx, m, client, cluster, store, events, gate, daemons)
 
 	// The ConfigMap may have come to require more while no controller ran.
 	if cluster.Nodes.Wait(ctx) && in.configMap.Wait(ctx) {
@@ -131,7 +128,7 @@ func (m *manager) lead(ctx context.Context) error {
 		klog.FromContext(ctx).Info("Running", "configMap", m.ConfigMap.String(), "builtinController", m.Builtin.String())
 	}
 	var running sync.WaitGroup
-	for _, run := range []func(context.Context){in.run, gate.Run, daemons.Run} {
+	for _, run := range []func(context.Context){in.run, gate.Run, gate.Publish, daemons.Run} {
 		running.Go(func() { run(ctx) })
 	}
 	running.Wait()

@@ -1,0 +1,144 @@
+package cli
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/untaint"
+)
+
+// gatedNode is the gate's own decision on a node.
+type gatedNode struct {
+	Node string `json:"node"`
+	untaint.Decision
+}
+
+// judge returns the decisions on those of the nodes that are gated, the longest-gated first. They are the
+// controller's, from its report. We decide ourselves only on a node that it has not reported, or if none leads.
+func (s *session) judge(ctx context.Context, inst installation, nodes []*view.Node) ([]gatedNode, error) {
+	reported := map[string]untaint.Gated{}
+	for _, g := range inst.report.Gated {
+		reported[g.Node] = g
+	}
+	gated, noLeader := []gatedNode{}, s.noLeader(ctx)
+	var own *ownJudge
+	for _, node := range nodes {
+		if !inst.Accepted.Gate.Closes(&node.Node) {
+			continue
+		}
+		report := reported[node.Name]
+		isReported := report.UID == node.UID
+		if own == nil && (noLeader || !isReported) {
+			var err error
+			if own, err = s.newOwnJudge(ctx, inst); err != nil {
+				return nil, err
+			}
+		}
+		// An old report says more than we can without our own permissions.
+		if isReported && (!noLeader || own.denied) {
+			gated = append(gated, gatedNode{node.Name, report.Decision})
+		} else {
+			gated = append(gated, gatedNode{node.Name, own.decide(node)})
+		}
+	}
+	slices.SortStableFunc(gated, func(a, b gatedNode) int { return a.Since.Compare(b.Since) })
+	return gated, nil
+}
+
+// ownJudge decides as the controller would, on what the user can read.
+type ownJudge struct {
+	base     untaint.Snapshot
+	pods     map[string][]*view.Pod // by node
+	csiNodes map[string]*view.CSINode
+	// denied is set if the user may not read something that the controller can.
+	denied bool
+}
+
+func (s *session) newOwnJudge(ctx context.Context, inst installation) (*ownJudge, error) {
+	now := time.Now()
+	j := &ownJudge{pods: map[string][]*view.Pod{}, base: untaint.Snapshot{
+		Now: now, Began: now, Gate: untaint.InForce(inst.State), Required: untaint.Awaited(inst.State),
+		RulesSince: inst.Accepted.RulesSince, BypassEnd: inst.bypassEnd,
+	}}
+	for i := range j.base.Required {
+		required := &j.base.Required[i]
+		if required.Denial = inst.report.Unreadable[required.Key]; required.Denial != "" {
+			continue
+		}
+		o, err := s.observeKey(ctx, required.Key)
+		if apierrors.IsForbidden(err) {
+			j.denied, required.Denial = true, "the controller has not reported on this node, and you may not read this DaemonSet and its pods"
+			continue
+		}
+		if err != nil {
+			return nil, err
+		}
+		*required = required.Stored(o.live)
+		for _, pod := range o.pods {
+			j.pods[pod.Node] = append(j.pods[pod.Node], pod)
+		}
+	}
+	if len(j.base.Gate.Drivers()) == 0 {
+		return j, nil
+	}
+	var err error
+	if j.csiNodes, err = s.csiNodes(ctx); apierrors.IsForbidden(err) {
+		s.remark("CSI drivers may be shown as missing on nodes that the controller has not reported: %v", err)
+		j.denied, err = true, nil
+	}
+	return j, err
+}
+
+func (j *ownJudge) decide(node *view.Node) untaint.Decision {
+	snapshot := j.base
+	snapshot.Node, snapshot.CSINode, snapshot.Required = node, j.csiNodes[node.Name], slices.Clone(j.base.Required)
+	for i := range snapshot.Required {
+		required := &snapshot.Required[i]
+		required.Pods = slices.DeleteFunc(slices.Clone(j.pods[node.Name]), func(pod *view.Pod) bool { return pod.Namespace != required.Key.Namespace })
+	}
+	return untaint.Decide(snapshot)
+}
+
+// outages are the controller's, for those of the nodes that are still open.
+func (i installation) outages(nodes []*view.Node) []untaint.Outage {
+	open := map[string]bool{}
+	for _, node := range nodes {
+		open[node.Name] = !i.Accepted.Gate.Closes(&node.Node)
+	}
+	return slices.DeleteFunc(slices.Clone(i.report.Outages), func(o untaint.Outage) bool { return !open[o.Node] })
+}
+
+// gateWarnings say what keeps the gate from doing its job on these nodes.
+func (i installation) gateWarnings(nodes []*view.Node) []string {
+	var warnings []string
+	if time.Now().Before(i.bypassEnd) {
+		warnings = append(warnings, bypassNotice(i.bypassEnd))
+	}
+	for _, key := range slices.SortedFunc(maps.Keys(i.report.Unreadable), config.Key.Compare) {
+		if _, ours := i.Accepted.Find(key); !ours {
+			warnings = append(warnings, fmt.Sprintf("no node that waits for DaemonSet %s can open: %s; add the namespace to the chart's `readNamespaces`", key, i.report.Unreadable[key]))
+		}
+	}
+	return append(warnings, strandedWarnings(i, nodes)...)
+}
+
+func strandedWarnings(inst installation, nodes []*view.Node) []string {
+	var stranded []string
+	for _, node := range nodes {
+		if inst.Accepted != nil && inst.Accepted.Strands(&node.Node) {
+			stranded = append(stranded, node.Name)
+		}
+	}
+	if stranded == nil {
+		return nil
+	}
+	return []string{fmt.Sprintf("the gate's former taint %[1]s is on %[2]s (%[3]s), and nothing removes it; set it in gate.taint again, or run `kubectl taint node NODE %[1]s-`",
+		inst.Accepted.FormerTaintKey, counted(len(stranded), "node"), someOf(stranded))}
+}

@@ -1,0 +1,182 @@
+package untaint
+
+import (
+	"cmp"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
+)
+
+// Outage is an open node whose required pod has been down for long, or that is due to be gated again.
+type Outage struct {
+	Node    string    `json:"node"`
+	Since   time.Time `json:"since"`
+	Reason  Reason    `json:"reason"`
+	Message string    `json:"message"`
+	// Spared says why the node is not gated again. It is empty while that is under way.
+	Spared Spared `json:"spared,omitempty"`
+}
+
+// Spared is why a node with an outage stays open.
+type Spared string
+
+// The reasons to spare a node.
+const (
+	sparedOff       Spared = "RegateOff"
+	sparedDryRun    Spared = "DryRun"
+	sparedBypass    Spared = "Bypass"
+	sparedByHand    Spared = "OpenedByHand"
+	sparedRollout   Spared = "Rollout"
+	sparedLockedOut Spared = "WouldNotReopen"
+	sparedLimit     Spared = "MaxNodes"
+	sparedRefused   Spared = "Refused"
+)
+
+var sparedMeanings = map[Spared]string{
+	sparedOff:       "gate.regate.afterUnready is not in force",
+	sparedDryRun:    "gate.dryRun is set",
+	sparedBypass:    "the gate is bypassed",
+	sparedByHand:    "a person opened it, which holds until its required pods are Ready",
+	sparedRollout:   "a rollout of ours is replacing the pod",
+	sparedLockedOut: "it could not open again, as a required DaemonSet cannot be read, or could not place a pod there",
+	sparedLimit:     "gate.regate.maxNodes nodes are gated already",
+	sparedRefused:   "the apiserver refuses the taint; set allowRegate in the chart",
+}
+
+// Meaning says it in words.
+func (s Spared) Meaning() string { return sparedMeanings[s] }
+
+func regates(settings config.Regate, cause view.RegateCause) bool {
+	return cause == view.AfterReboot && settings.AfterReboot || cause == view.AfterUnready && settings.AfterUnready.Duration > 0
+}
+
+// review is where an open node stands.
+type review struct {
+	// down is since when each check has been failing, by its subject.
+	down   map[string]time.Time
+	outage *Outage
+	// regate is set if the node should get the gate again, as far as the limit allows.
+	regate view.RegateCause
+	// marks are those that it should have otherwise.
+	marks view.Marks
+	// due is when time alone changes the review, or zero.
+	due time.Time
+}
+
+// reviewOpen judges a node without the gate. Down is that of the last review.
+func reviewOpen(snapshot Snapshot, down map[string]time.Time) review {
+	all := runChecks(snapshot)
+	r := review{marks: marksWhileOpen(snapshot, all), down: map[string]time.Time{}}
+	failingSince := func(failure result) time.Time {
+		r.down[failure.Subject] = cmp.Or(down[failure.Subject], snapshot.Now)
+		return r.down[failure.Subject]
+	}
+	node, settings := snapshot.Node, snapshot.Gate.Regate
+	passedEarlierBoot := hasRebooted(node) && r.marks.BootID != "" && r.marks.BootID != node.Status.NodeInfo.BootID
+	if first := all.first(); settings.AfterReboot && passedEarlierBoot && first != nil && !node.Silent {
+		r.note(snapshot, *first, failingSince(*first), view.AfterReboot, spares(snapshot, all, r.marks))
+	}
+	// Kubernetes keeps pods off a node that is not Ready, and its pods' status says little.
+	if node.Dead {
+		return r
+	}
+	_, readiness := timeouts(snapshot)
+	long := cmp.Or(settings.AfterUnready.Duration, readiness)
+	for _, failure := range all {
+		if s := failure.subject; s == nil || !failure.fails() || !s.meant() {
+			continue
+		}
+		since := failingSince(failure)
+		if snapshot.Now.Before(since.Add(long)) {
+			r.due = sooner(r.due, since.Add(long))
+			continue
+		}
+		spared := spares(snapshot, all, r.marks)
+		switch {
+		case !regates(settings, view.AfterUnready):
+			spared = sparedOff
+		case spared == "" && failure.subject.downByRollout():
+			spared = sparedRollout
+		}
+		r.note(snapshot, failure, since, view.AfterUnready, spared)
+	}
+	return r
+}
+
+// note keeps the first outage, unless only a later one gates the node.
+func (r *review) note(snapshot Snapshot, failure result, since time.Time, cause view.RegateCause, spared Spared) {
+	if r.outage != nil && (r.regate != "" || spared != "") {
+		return
+	}
+	r.outage = &Outage{Node: snapshot.Node.Name, Since: since, Reason: failure.Reason, Message: failure.Subject + ": " + failure.Message, Spared: spared}
+	if spared == "" {
+		r.regate = cause
+	}
+}
+
+func marksWhileOpen(snapshot Snapshot, all results) view.Marks {
+	marks, boot := snapshot.Node.Marks, snapshot.Node.Status.NodeInfo.BootID
+	// Somebody has removed the taint that we put back, which counts as `gate open`.
+	if marks.Regated != "" {
+		marks.Regated, marks.Suspended = "", true
+	}
+	if marks.Suspended && !all.some(func(r result) bool { return r.subject != nil && r.fails() }) {
+		marks.Suspended, marks.BootID = false, boot
+	}
+	// A node that passes every check needs no gate for this boot, whether or not it ever had one.
+	if snapshot.Gate.Regate.AfterReboot && len(all) > 0 && all.first() == nil {
+		marks.BootID = boot
+	}
+	return marks
+}
+
+// spares says why the node must stay open whatever is wrong with it, if it must.
+func spares(snapshot Snapshot, all results, marks view.Marks) Spared {
+	switch taint := gateFor(snapshot.Gate, marks); {
+	case snapshot.Gate.DryRun:
+		return sparedDryRun
+	case snapshot.bypassed():
+		return sparedBypass
+	case marks.Suspended:
+		return sparedByHand
+	case all.some(func(r result) bool { return r.subject != nil && !r.skipped && r.subject.lockedOutBy(taint) }):
+		return sparedLockedOut
+	default:
+		return ""
+	}
+}
+
+// gateFor is the taint to put back: with the value that the node had, as other DaemonSets may tolerate only that.
+func gateFor(gate config.Gate, marks view.Marks) corev1.Taint {
+	taint := gate.Taint
+	if key, value, _ := strings.Cut(marks.Taint, "="); key == taint.Key {
+		taint.Value = value
+	}
+	return taint
+}
+
+// lockedOutBy reports whether the DaemonSet could not be seen to serve the node again, once that had the taint.
+func (s *subject) lockedOutBy(gate corev1.Taint) bool {
+	return !s.meant() && !s.served() || s.Foreign && !s.Constraints.Tolerates(&gate)
+}
+
+// downByRollout reports whether the node may lack a Ready pod because we replaced the one that it had.
+func (s *subject) downByRollout() bool {
+	wasReady := func(pod *view.Pod) bool { return pod.WasReady || pod.SeenReady }
+	if slices.ContainsFunc(s.pods, func(pod *view.Pod) bool {
+		return pod.Origin != nil && pod.Origin.Was != view.WasFailing && !wasReady(pod)
+	}) {
+		return true
+	}
+	if s.RollingSince.IsZero() {
+		return false
+	}
+	// While a rollout is under way, only a pod that has worked, and that it has left alone, fails by itself.
+	pod := s.pod
+	return pod == nil || pod.Terminating() || !wasReady(pod) || pod.Origin != nil && !pod.Origin.Attempt.Before(s.RollingSince)
+}

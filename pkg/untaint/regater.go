@@ -1,0 +1,138 @@
+package untaint
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
+)
+
+// retrySpared is how often a node that was spared is looked at again. No event of
+// its own tells it that a slot is free, or that a rollout or a bypass has ended.
+const retrySpared = 5 * time.Second
+
+// regater follows the open nodes, and gates them again. It has a queue of its own, so that it delays no opening.
+type regater struct {
+	*scope
+	queue loop
+	slots slots
+
+	mu sync.Mutex
+	// nodes has only those on which some check fails.
+	nodes map[string]openNode
+}
+
+// openNode is what we keep about an open node between syncs.
+type openNode struct {
+	uid    types.UID
+	down   map[string]time.Time
+	outage *Outage
+	// refusal is the apiserver's answer to the last taint, if it refused that.
+	refusal string
+}
+
+func newRegater(s *scope) *regater {
+	return &regater{scope: s, queue: newLoop("regate"), slots: slots{caches: s.Caches, taken: map[string]string{}}, nodes: map[string]openNode{}}
+}
+
+func (r *regater) outages() []Outage {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	var all []Outage
+	for _, n := range r.nodes {
+		if n.outage != nil {
+			all = append(all, *n.outage)
+		}
+	}
+	return all
+}
+
+func (r *regater) sync(ctx context.Context, name string) error {
+	r.mu.Lock()
+	before := r.nodes[name]
+	r.mu.Unlock()
+	n, err := r.judge(ctx, r.Caches.Nodes.Get("", name), before)
+
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.nodes[name] = n; len(n.down) == 0 {
+		delete(r.nodes, name)
+	}
+	if (n.outage == nil) != (before.outage == nil) || n.outage != nil && *n.outage != *before.outage {
+		r.reportChanged()
+	}
+	return err
+}
+
+func (r *regater) judge(ctx context.Context, node *view.Node, before openNode) (openNode, error) {
+	current := r.State.Get()
+	if current.Accepted == nil || node == nil || current.Accepted.Gate.Closes(&node.Node) {
+		return openNode{}, nil
+	}
+	if before.uid != node.UID {
+		before = openNode{}
+	}
+	snapshot := r.gather(current, node)
+	review := reviewOpen(snapshot, before.down)
+	n := openNode{uid: node.UID, down: review.down, outage: review.outage}
+	var err error
+	switch {
+	case review.regate != "":
+		n.refusal = before.refusal
+		err = r.regate(ctx, snapshot, review, &n)
+	case review.marks != node.Marks && !snapshot.Gate.DryRun:
+		err = patchNode(ctx, r.Client, &node.Node, node.Spec.Taints, review.marks)
+	}
+	r.queue.wakeAt(node.Name, review.due, snapshot.Now)
+	if hasRebooted(node) {
+		r.queue.wakeAt(node.Name, catchUp(node), snapshot.Now)
+	}
+	if err == nil && n.outage != nil && slices.Contains([]Spared{sparedLimit, sparedRollout, sparedBypass}, n.outage.Spared) {
+		r.queue.AddAfter(node.Name, retrySpared)
+	}
+	return n, err
+}
+
+func (r *regater) regate(ctx context.Context, snapshot Snapshot, review review, n *openNode) error {
+	node, limit := snapshot.Node, snapshot.Gate.Regate.Limit(r.Caches.CountNodes())
+	account := string(n.outage.Reason) + ": " + n.outage.Message
+	switch r.slots.take(snapshot.Gate, node, limit) {
+	case firstTooMany:
+		r.event(ctx, node, corev1.EventTypeWarning, "RegateLimitReached", fmt.Sprintf("Not gating this node or any other again, as gate.regate.maxNodes allows %d; %s", limit, account))
+		fallthrough
+	case tooMany:
+		n.outage.Spared = sparedLimit
+		return nil
+	case granted:
+	}
+	marks := review.marks
+	marks.Regated = review.regate
+	err := patchNode(ctx, r.Client, &node.Node, append(slices.Clone(node.Spec.Taints), gateFor(snapshot.Gate, marks)), marks)
+	switch {
+	case err == nil:
+		why := "the node has rebooted"
+		if review.regate == view.AfterUnready {
+			why = "a required pod has not been Ready for " + snapshot.Gate.Regate.AfterUnready.Duration.String()
+		}
+		r.metrics.regatings.WithLabelValues(string(review.regate)).Inc()
+		r.event(ctx, node, corev1.EventTypeWarning, "GateClosed", "Gated the node again, as "+why+"; "+account)
+		*n = openNode{}
+	case refused(err):
+		r.slots.giveBack(node)
+		n.outage.Spared = sparedRefused
+		if refusal := view.Line(err.Error()); refusal != n.refusal {
+			n.refusal = refusal
+			r.event(ctx, node, corev1.EventTypeWarning, "RegateRefused", refusal)
+		}
+	case apierrors.IsNotFound(err):
+		*n = openNode{}
+	}
+	return err
+}

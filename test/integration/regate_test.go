@@ -1,0 +1,255 @@
+package integration
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/client-go/kubernetes"
+
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/patch"
+	tc "github.com/dsreadinesscontroller/ds-readiness-controller/internal/testcluster"
+)
+
+const regateSoon = "gate: {regate: {afterUnready: 2s, maxNodes: 2}}\n"
+
+// tryTaints is a dry run of a patch of a node's taints by the controller's ServiceAccount.
+func (e *env) tryTaints(node string, taints ...corev1.Taint) error {
+	nodes := kubernetes.NewForConfigOrDie(e.ServiceAccount()).CoreV1().Nodes()
+	body := patch.JSON(patch.Object{"spec": patch.Object{"taints": taints}})
+	return tc.Err(nodes.Patch(e.Context, node, types.MergePatchType, body, metav1.PatchOptions{DryRun: dryRun}))
+}
+
+// allowRegate returns once the wider policy is in force.
+func (e *env) allowRegate() *env {
+	e.T.Helper()
+	e.Install("policies/allow-regate.yaml")
+	e.awaitNodePolicy()
+	e.AddNode("probe")
+	e.Eventually(func() error { return e.tryTaints("probe", tc.Gate) })
+	e.Must(e.Client.CoreV1().Nodes().Delete(e.Context, "probe", metav1.DeleteOptions{}))
+	return e
+}
+
+// openFleet adds nodes that open, and that the test is going to harm.
+func (e *env) openFleet(size int) []string {
+	e.T.Helper()
+	nodes := e.AddNodes("node", size, tc.Gated)
+	e.opens(nodes...)
+	e.Promises.Excuse(nodes...)
+	return nodes
+}
+
+// watchRegating returns the most nodes that have been gated at one time from now on.
+func (e *env) watchRegating() func() int {
+	e.Eventually(func() error {
+		gated, _ := e.CountGated()
+		return equal("gated nodes", 0, gated)
+	})
+	var mu sync.Mutex
+	gated, most := sets.New[string](), 0
+	e.OnNode(func(node *corev1.Node) {
+		mu.Lock()
+		defer mu.Unlock()
+		if gated.Delete(node.Name); tc.IsGated(node) {
+			most = max(most, gated.Insert(node.Name).Len())
+		}
+	})
+	return func() int {
+		mu.Lock()
+		defer mu.Unlock()
+		return most
+	}
+}
+
+func (e *env) gatedNodes(among []string) []string {
+	return slices.DeleteFunc(slices.Clone(among), func(name string) bool { return !tc.IsGated(e.Node(name)) })
+}
+
+func everyPod(*corev1.Pod) bool { return true }
+
+func TestEveryAgentTurnsUnready(t *testing.T) {
+	both(t, func(e *env) {
+		const settings = "gate: {regate: {afterUnready: 2s, maxNodes: 25%}}"
+		e.allowRegate().roll(settings, agent("1"))
+		nodes := e.openFleet(10)
+		most, stays := e.watchRegating(), e.unrestarted("agent")
+		e.scripted(tc.NotReady, everyPod)
+		limited := func() error {
+			return errors.Join(e.metric(2, "dsreadiness_regated_nodes")(), e.metric(8, "dsreadiness_unready_open_nodes", "MaxNodes")(),
+				contains(e.cli("status"), "Gated: 2 of 10", "Open, with a required pod down: 8 nodes", "MaxNodes"))
+		}
+		e.Eventually(limited)
+		e.event("GateClosed", "has not been Ready for 2s")
+		e.event("RegateLimitReached", "allows 2")
+		gated := e.gatedNodes(nodes)
+		e.held(gated[0], "PodNotReady", "gated again because a required pod stayed unready")
+		e.restart()
+		e.Eventually(limited)
+		e.Must(equal("gated nodes", gated, e.gatedNodes(nodes)))
+
+		// A node that recovers opens, and another takes its slot.
+		e.scripted(tc.NotReady, func(pod *corev1.Pod) bool { return !on(gated[0])(pod) })
+		e.opens(gated[0])
+		e.Eventually(e.metric(7, "dsreadiness_unready_open_nodes", "MaxNodes"))
+		e.Kubelets.Script(nil)
+		e.opens(nodes...)
+		e.quiet()
+		e.Must(errors.Join(stays(), equal("most nodes gated", 2, most()), e.metric(0, "dsreadiness_unready_open_nodes")(),
+			equal("the mark", "", e.Node(gated[0]).Annotations[names.Regated])))
+	})
+}
+
+func TestTheVerySameTaintComesBack(t *testing.T) {
+	e := beside(t).allowRegate()
+	own := corev1.Taint{Key: tc.Gate.Key, Value: "own", Effect: corev1.TaintEffectNoSchedule}
+	e.roll(regateSoon, agent("1", toleratesDedicated))
+	e.AddNode("node", tc.Tainted(dedicated), tc.Tainted(own))
+	e.opens("node")
+	e.Promises.Excuse("node")
+	e.scripted(tc.NotReady, everyPod)
+	e.held("node", "PodNotReady")
+	e.Must(equal("taints", []corev1.Taint{dedicated, own}, e.Node("node").Spec.Taints))
+}
+
+func TestPassingTroubleGatesNothing(t *testing.T) {
+	e := beside(t).allowRegate()
+	e.roll("gate: {regate: {afterReboot: true, afterUnready: 8s, maxNodes: 100%}}", agent("1"))
+	e.openFleet(3)
+	most := e.watchRegating()
+
+	// One node flaps, and the kubelet of another is away for longer than afterUnready, with no reboot.
+	e.KillNode("node-2", metav1.Now())
+	for range 2 {
+		e.scripted(tc.NotReady, on("node-1"))
+		e.Eventually(e.has("agent", census{"agent:1": 1, "agent:1 unready": 2}))
+		e.Consistently(5*time.Second, e.gated(false, "node-1"))
+		e.Kubelets.Script(nil)
+		e.Eventually(e.has("agent", census{"agent:1": 2, "agent:1 unready": 1}))
+		e.Consistently(time.Second, e.gated(false, "node-1"))
+	}
+	e.ReviveNode("node-2")
+	e.Eventually(e.has("agent", census{"agent:1": 3}))
+	e.quiet()
+	e.Must(equal("most nodes gated", 0, most()))
+}
+
+func TestGatedAgainAfterAReboot(t *testing.T) {
+	both(t, func(e *env) {
+		e.AddNode("never-gated")
+		e.allowRegate().roll("gate: {regate: {afterReboot: true}}", agent("1"))
+		e.openFleet(1)
+		for _, node := range []string{"node-1", "never-gated"} {
+			e.Eventually(func() error { return equal("the boot ID", "first-boot", e.Node(node).Annotations[names.BootID]) })
+			e.Reboot(node)
+			e.held(node, "PodNotReported", "gated again because it rebooted")
+			e.reportAgain(node)
+			e.opens(node)
+		}
+		e.quiet()
+		e.Must(e.metric(2, "dsreadiness_gate_regatings_total", "Reboot")())
+	})
+}
+
+func TestRegatingSwitchedOff(t *testing.T) {
+	e := beside(t).allowRegate()
+	e.roll(regateSoon, agent("1"))
+	nodes := e.openFleet(2)
+	e.scripted(tc.NotReady, everyPod)
+	e.Eventually(e.gated(true, nodes...))
+	e.AddNode("new", tc.Gated)
+
+	e.Configure("gate: {readinessTimeout: 2s}", agent("1"))
+	e.opens(nodes...)
+	e.event("GateOpened", "gate.regate has been switched off")
+	e.held("new", "PodNotReady")
+	// They are still shown.
+	e.Eventually(func() error {
+		return errors.Join(e.metric(2, "dsreadiness_unready_open_nodes", "RegateOff")(), contains(e.cli("status"), "Open, with a required pod down: 2 nodes"),
+			contains(e.cli("explain", "node-1"), "is open", "PodNotReady", "afterUnready is not in force"))
+	})
+}
+
+func TestOurOwnRolloutGatesNothing(t *testing.T) {
+	both(t, func(e *env) {
+		const settings = "gate: {regate: {afterUnready: 1s, maxNodes: 100%}}\nrollout: {progressDeadline: 6s}"
+		e.allowRegate().roll(settings, agent("1"))
+		e.opens(e.AddNodes("node", 2, tc.Gated)...)
+		most := e.watchRegating()
+		e.Kubelets.Script(func(_ *corev1.Pod, conduct *tc.Conduct) { conduct.Start, conduct.Stop = 2*time.Second, 2*time.Second })
+		e.roll(settings, agent("2"))
+		e.Configure(settings, agent("broken"))
+		e.Eventually(e.metric(1, "dsreadiness_unready_open_nodes", "Rollout"))
+		e.event("RolledBack")
+		e.Eventually(e.has("agent", census{"agent:2": 2}))
+		e.Eventually(func() error { return contains(e.cli("status"), "RolledBack") })
+		e.Must(equal("most nodes gated", 0, most()))
+
+		// A pod that fails by itself afterwards is another matter.
+		e.Promises.Excuse("node-1")
+		e.scripted(tc.NotReady, on("node-1"))
+		e.held("node-1", "PodNotReady")
+	})
+}
+
+func TestANodeThatCouldNotOpenAgainIsNotGated(t *testing.T) {
+	e := withOtherTeam(t, plugin()).allowRegate()
+	e.AddNode("node")
+	e.Promises.Excuse("node")
+	e.scripted(tc.NotReady, everyPod)
+	e.roll("gate: {regate: {afterUnready: 1s}, rules: [{daemonSets: [gpu/plugin]}]}")
+	e.Eventually(e.metric(1, "dsreadiness_unready_open_nodes", "WouldNotReopen"))
+	e.Must(e.gated(false, "node")())
+}
+
+func TestRegatingNeedsTheChartsSwitch(t *testing.T) {
+	e := beside(t)
+	e.awaitNodePolicy()
+	e.roll(regateSoon, agent("1"))
+	e.openFleet(1)
+	e.scripted(tc.NotReady, everyPod)
+	e.event("RegateRefused", "allowRegate")
+	e.Eventually(func() error {
+		return errors.Join(e.metric(1, "dsreadiness_unready_open_nodes", "Refused")(), contains(e.cli("explain", "node-1"), "set allowRegate"))
+	})
+	e.allowRegate().held("node-1", "PodNotReady")
+
+	// The switch allows that one taint, and nothing else.
+	e.AddNode("other", tc.Tainted(dedicated))
+	evicting := corev1.Taint{Key: tc.Gate.Key, Effect: corev1.TaintEffectNoExecute}
+	for _, taints := range [][]corev1.Taint{{dedicated, evicting}, {tc.Gate}, {dedicated, tc.Gate, {Key: "more", Effect: corev1.TaintEffectNoSchedule}}} {
+		e.Must(contains(fmt.Sprint(taints, e.tryTaints("other", taints...)), "the controller may"))
+	}
+}
+
+func TestOpeningByHandSuspendsRegating(t *testing.T) {
+	e := beside(t).allowRegate()
+	e.roll(regateSoon, agent("1"))
+	nodes := e.openFleet(4)
+	e.scripted(tc.NotReady, everyPod)
+	e.Eventually(e.metric(2, "dsreadiness_unready_open_nodes", "MaxNodes"))
+
+	// Removing the taint with kubectl counts too.
+	byKubectl := e.gatedNodes(nodes)[0]
+	e.ChangeNode(byKubectl, tc.Untainted(tc.Gate.Key))
+	e.Eventually(e.metric(1, "dsreadiness_unready_open_nodes", "OpenedByHand"))
+	e.cli("gate", "open", "--all")
+	e.restart()
+	e.Eventually(e.metric(4, "dsreadiness_unready_open_nodes", "OpenedByHand"))
+	e.Must(e.gated(false, nodes...)())
+
+	e.Kubelets.Script(nil)
+	e.Eventually(func() error {
+		return tc.Want(!slices.ContainsFunc(e.CachedNodes(), func(n *corev1.Node) bool { return n.Annotations[names.RegateSuspended] != "" }), "a node is still marked")
+	})
+	e.scripted(tc.NotReady, everyPod)
+	e.Eventually(e.metric(2, "dsreadiness_regated_nodes"))
+}
