@@ -31,6 +31,9 @@ type apiserver struct {
 	daemonSets *table[*appsv1.DaemonSet]
 	revisions  *table[*appsv1.ControllerRevision]
 	holders    *table[*corev1.PodTemplate]
+	// These are in the other team's namespace.
+	foreignSets *table[*appsv1.DaemonSet]
+	foreignPods *table[*corev1.Pod]
 
 	// The rest is shared with the controller's goroutines.
 	mu     sync.Mutex

@@ -81,12 +81,24 @@ func (c client) AppsV1() typedapps.AppsV1Interface          { return appsClient{
 func (c client) StorageV1() typedstorage.StorageV1Interface { return storageClient{w: c.w} }
 
 func (c coreClient) Nodes() typedcore.NodeInterface                     { return nodeClient{w: c.w} }
-func (c coreClient) Pods(string) typedcore.PodInterface                 { return podClient{w: c.w} }
 func (c coreClient) PodTemplates(string) typedcore.PodTemplateInterface { return holderClient{w: c.w} }
 func (c storageClient) CSINodes() typedstorage.CSINodeInterface         { return csiNodeClient{w: c.w} }
-func (c appsClient) DaemonSets(string) typedapps.DaemonSetInterface     { return daemonSetClient{w: c.w} }
 func (c appsClient) ControllerRevisions(string) typedapps.ControllerRevisionInterface {
 	return revisionClient{w: c.w}
+}
+
+func (c coreClient) Pods(in string) typedcore.PodInterface {
+	if in == pluginKey.Namespace {
+		return foreignPodClient{w: c.w}
+	}
+	return podClient{w: c.w}
+}
+
+func (c appsClient) DaemonSets(in string) typedapps.DaemonSetInterface {
+	if in == pluginKey.Namespace {
+		return foreignDaemonSetClient{w: c.w}
+	}
+	return daemonSetClient{w: c.w}
 }
 
 func (c nodeClient) Watch(context.Context, metav1.ListOptions) (watch.Interface, error) {
@@ -140,10 +152,7 @@ func (c nodeClient) Patch(ctx context.Context, name string, _ types.PatchType, d
 			return nil, conflict(name)
 		}
 		n := c.w.node(name)
-		c.w.note("gate: opens %s", name)
-		c.w.checkOpening(n, body.Spec.Taints)
-		n.openedAt = time.Now()
-		c.w.setTaints(n, body.Spec.Taints)
+		c.w.patchNode(n, &body)
 		return n.Node, nil
 	})
 }
@@ -187,6 +196,9 @@ func (c podClient) Delete(ctx context.Context, name string, options metav1.Delet
 		}
 		p := c.w.pod(stored)
 		c.w.note("controller: deletes %s", p.label)
+		if n := c.w.node(p.node); n != nil && p.serving() && !p.held() && count(p.set.pods[p.node], (*pod).serving) == 1 {
+			n.readiness(p.set).byRollout = true
+		}
 		if c.w.checkDelete(p); options.GracePeriodSeconds != nil && *options.GracePeriodSeconds == 0 {
 			c.w.removePod(p)
 		} else {

@@ -50,11 +50,10 @@ func (w *world) startController() {
 		ConfigMap: config.Key{Namespace: namespace, Name: "input"}, Builtin: mode, Refused: c.gate.Refused,
 	})
 	c.caches.Start(c.ctx, c.gate, c.daemons)
-	if len(w.gate.CSIDrivers) > 0 {
-		c.caches.WatchCSINodes(c.ctx)
-	}
+	c.gate.Watch(c.ctx)
 	synctest.Wait()
-	w.controller, w.disturbedAt = c, time.Now()
+	w.controller, w.disturbedAt, w.controllerSince = c, time.Now(), time.Now()
+	w.tellBypass()
 	w.readInput()
 	c.running.Go(func() { c.gate.Run(c.ctx) })
 	c.running.Go(func() { c.daemons.Run(c.ctx) })
@@ -75,6 +74,7 @@ func (w *world) stopController() {
 	c.caches.Wait()
 	a := &w.api
 	a.nodes.watcher, a.csiNodes.watcher, a.pods.watcher, a.daemonSets.watcher, a.revisions.watcher, a.holders.watcher = nil, nil, nil, nil, nil, nil
+	a.foreignSets.watcher, a.foreignPods.watcher = nil, nil
 	w.forgetWhatOnlyMemoryKnew()
 }
 
@@ -94,10 +94,7 @@ func (w *world) readInput() {
 	}
 	in := &config.Input{Gate: w.gate}
 	for _, set := range w.sets {
-		in.DaemonSets = append(in.DaemonSets, config.DaemonSet{Manifest: set.manifest, Required: true, Rollout: set.rollout})
-	}
-	if len(w.gate.CSIDrivers) > 0 {
-		c.caches.WatchCSINodes(c.ctx)
+		in.DaemonSets = append(in.DaemonSets, config.DaemonSet{Manifest: set.manifest, Required: !w.hasRules(), Rollout: set.rollout})
 	}
 	synctest.Wait()
 	// The same input, read again after a restart, is not stored again.
@@ -107,6 +104,8 @@ func (w *world) readInput() {
 			return
 		}
 	}
+	c.gate.Watch(c.ctx)
+	synctest.Wait()
 	c.gate.InputChanged()
 	c.daemons.InputChanged()
 	synctest.Wait()

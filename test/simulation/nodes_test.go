@@ -24,6 +24,8 @@ type machine struct {
 	// stuck nodes never finish stopping a pod, as with a finalizer.
 	stuck bool
 	odd   bool
+	// noGPU nodes lack the condition and the resource that a rule asks for.
+	noGPU bool
 	// Whatever its revision, a pod here crashes each time that it has run for crashesAfter, or is unready for good after wearsOut.
 	crashesAfter, wearsOut time.Duration
 	// noNetwork nodes are not Ready, though their kubelet runs.
@@ -50,8 +52,23 @@ type node struct {
 	gatedAt, openedAt          time.Time
 	// changedAt is the last change of its taints or its readiness.
 	changedAt time.Time
-	// servedAt is when each DaemonSet first had a Ready pod there.
-	servedAt map[*daemonSet]time.Time
+	// startedAt is when it last became Ready, or got its labels.
+	startedAt time.Time
+	histories map[*daemonSet]*readiness
+	plugin    plugin
+
+	bootID string
+	// reportsAt is when the kubelet first looks at its pods after the last reboot.
+	rebootedAt, reportsAt time.Time
+	// passedSinceReboot is set once we have opened the node. Regated is set while it has a gate that we put back.
+	passedSinceReboot, regated, openedByHand bool
+}
+
+func (n *node) readiness(set *daemonSet) *readiness {
+	if n.histories[set] == nil {
+		n.histories[set] = &readiness{since: n.CreationTimestamp.Time}
+	}
+	return n.histories[set]
 }
 
 func (w *world) node(name string) *node {
@@ -65,23 +82,29 @@ var (
 
 // join registers a node as a kubelet does: it is not Ready until [world.setDead] says so.
 func (w *world) join(name string, m machine, taints ...corev1.Taint) *node {
-	n := &node{machine: m, dead: true, gatedAt: time.Now(), servedAt: map[*daemonSet]time.Time{}, Node: &corev1.Node{
+	n := &node{machine: m, dead: true, gatedAt: time.Now(), histories: map[*daemonSet]*readiness{}, bootID: "first", Node: &corev1.Node{
 		ObjectMeta: metav1.ObjectMeta{Name: name, Labels: map[string]string{"pool": m.pool}},
-		Status:     corev1.NodeStatus{Allocatable: milliCPU(allocatable)},
 	}}
+	n.plugin.history.since = time.Now()
+	if slices.Contains(taints, uninitialized) {
+		n.Labels = nil
+	}
 	w.nodes = append(w.nodes, n)
 	w.note("world: %s joins with %v: %+v", name, taints, m)
 	w.setTaints(n, append(slices.Clone(taints), notReady))
 	return n
 }
 
-var ownsTaints = metav1.NewFieldsV1(`{"f:spec":{"f:taints":{}}}`)
+var (
+	ownsTaints = metav1.NewFieldsV1(`{"f:spec":{"f:taints":{}}}`)
+	ownsBootID = metav1.NewFieldsV1(`{"f:status":{"f:nodeInfo":{"f:bootID":{}}}}`)
+)
 
-// setTaints also publishes the node's readiness.
+// setTaints also publishes the node's status.
 func (w *world) setTaints(n *node, taints []corev1.Taint) {
 	next := *n.Node
 	next.Spec.Taints = taints
-	next.ManagedFields = []metav1.ManagedFieldsEntry{{Time: new(stamp(time.Now())), FieldsV1: ownsTaints}}
+	next.ManagedFields = []metav1.ManagedFieldsEntry{{Time: new(stamp(time.Now())), FieldsV1: ownsTaints}, {Time: new(stamp(n.rebootedAt)), FieldsV1: ownsBootID}}
 	ready := corev1.NodeCondition{Type: corev1.NodeReady, Status: corev1.ConditionTrue, LastTransitionTime: stamp(time.Now().Add(n.skew))}
 	switch {
 	case slices.Contains(taints, unreachable):
@@ -89,13 +112,18 @@ func (w *world) setTaints(n *node, taints []corev1.Taint) {
 	case n.dead || n.noNetwork:
 		ready.Status = corev1.ConditionFalse
 	}
-	next.Status.Conditions = []corev1.NodeCondition{ready}
+	next.Status = corev1.NodeStatus{Conditions: []corev1.NodeCondition{ready}, Allocatable: milliCPU(allocatable), NodeInfo: corev1.NodeSystemInfo{BootID: n.bootID}}
+	if w.needsGPU(n) && !n.noGPU {
+		next.Status.Conditions = append(next.Status.Conditions, corev1.NodeCondition{Type: gpuHealthy, Status: corev1.ConditionTrue})
+		next.Status.Allocatable[gpu] = next.Status.Allocatable[corev1.ResourceCPU]
+	}
 	n.Node, n.changedAt = w.api.nodes.put(&next), time.Now()
 	w.nodeChanged(n)
 }
 
 // nodeChanged has everyone look at the node's pods again.
 func (w *world) nodeChanged(n *node) {
+	w.tendPlugin(n)
 	for _, set := range w.sets {
 		w.builtinSees(set, n)
 		for _, p := range set.pods[n.Name] {
@@ -135,6 +163,8 @@ func (w *world) setDead(n *node, dead bool) {
 	n.dead = dead
 	if dead {
 		taints = append(taints, unreachable)
+	} else {
+		n.startedAt = time.Now()
 	}
 	w.setTaints(n, taints)
 	for _, set := range w.sets {
@@ -151,6 +181,7 @@ func (w *world) leave(n *node) {
 	w.note("world: %s leaves", n.Name)
 	w.nodes = slices.DeleteFunc(w.nodes, func(other *node) bool { return other == n })
 	w.api.nodes.remove(new(*n.Node))
+	w.nodeLeftAt = time.Now()
 	if csi := w.api.csiNodes.objects[n.Name]; csi != nil {
 		w.api.csiNodes.remove(new(*csi))
 	}

@@ -142,6 +142,7 @@ func (w *world) changePod(p *pod, change func(*corev1.Pod)) {
 	next := *p.Pod
 	change(&next)
 	p.Pod = w.api.pods.put(&next)
+	w.noteReadiness(p.set, p.node)
 	w.builtinSeesPod(p, false)
 }
 
@@ -173,6 +174,7 @@ func (w *world) removePod(p *pod) {
 	}
 	p.set.pods[p.node] = slices.DeleteFunc(slices.Clone(p.set.pods[p.node]), func(other *pod) bool { return other == p })
 	w.api.pods.remove(new(*p.Pod))
+	w.noteReadiness(p.set, p.node)
 	w.builtinSeesPod(p, true)
 	if n := w.node(p.node); n != nil {
 		w.updateDrivers(n, p.set)
@@ -206,7 +208,7 @@ func (w *world) tend(p *pod) {
 	case p.gone || n == nil || p.waits():
 	case p.Spec.NodeName == "":
 		w.schedule(p, n)
-	case n.dead || p.DeletionTimestamp != nil && n.stuck:
+	case n.dead || w.lasts(n.reportsAt) || p.DeletionTimestamp != nil && n.stuck:
 	case p.DeletionTimestamp != nil && time.Now().Before(p.deleted.Add(n.stop)):
 		w.tendAt(p.deleted.Add(n.stop), p)
 	case p.DeletionTimestamp != nil:
@@ -363,10 +365,14 @@ func (w *world) report(p *pod, n *node, state condition) {
 	status.ContainerStatuses = []corev1.ContainerStatus{container}
 	p.shown, p.shownSince = state, time.Now()
 	w.changePod(p, func(pod *corev1.Pod) {
-		pod.Status, pod.ManagedFields = status, []metav1.ManagedFieldsEntry{{Subresource: "status", Time: new(stamp(time.Now()))}}
+		pod.Status, pod.ManagedFields = status, reportedNow()
 	})
 	w.updateDrivers(n, p.set)
 	w.noteReport(p, n)
+}
+
+func reportedNow() []metav1.ManagedFieldsEntry {
+	return []metav1.ManagedFieldsEntry{{Subresource: "status", Time: new(stamp(time.Now()))}}
 }
 
 // tendAll has every pod looked at again, after a change that concerns them all.

@@ -11,7 +11,6 @@ import (
 	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
-	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
 	"k8s.io/apimachinery/pkg/util/sets"
 
@@ -140,9 +139,6 @@ func (w *world) noteReport(p *pod, n *node) {
 	set, flaw := p.set, p.flaw()
 	if p.shown == running {
 		set.wasReady.Insert(image(p.Pod))
-		if _, served := n.servedAt[set]; !served && !p.CreationTimestamp.Before(&n.CreationTimestamp) {
-			n.servedAt[set] = time.Now()
-		}
 	}
 	ownCrash := p.shown == crashing && (flaw == crashes || flaw == late || flaw == picky && n.odd)
 	if ownCrash || p.shown == notFound || p.shown == running && flaw == noDriver {
@@ -443,51 +439,5 @@ func (w *world) checkStatus(set *daemonSet) {
 	}
 	if lacking, live := w.lacking(set); 2*lacking > live {
 		w.breaks("Caught", "%s is reported complete, and %d of %d live nodes lack its pod", set.name, lacking, live)
-	}
-}
-
-// awaited lists the DaemonSets that the gate must wait for on a node.
-func (w *world) awaited(n *node) []*daemonSet {
-	return slices.DeleteFunc(slices.Clone(w.sets), func(set *daemonSet) bool {
-		if w.stored(set) == nil || w.gate.IfIneligible != config.IneligibleSkip {
-			return false
-		}
-		_, selected := fits(&w.stored(set).Spec.Template.Spec, n)
-		return !selected || w.lasts(set.storedAt.Add(reaction))
-	})
-}
-
-// checkOpening holds the removal of a taint to Gate.
-func (w *world) checkOpening(n *node, left []corev1.Taint) {
-	unserved := slices.DeleteFunc(w.awaited(n), func(set *daemonSet) bool { return !n.servedAt[set].IsZero() })
-	timedOut := w.gate.OnTimeout == config.TimeoutRemove && time.Since(n.gatedAt) >= min(w.gate.SchedulingTimeout.Duration, w.gate.ReadinessTimeout.Duration)
-	switch {
-	case !slices.Equal(left, n.without(w.gate.Taint.Key)):
-		w.breaks("Gate", "the taints of %s went from %v to %v", n.Name, n.Spec.Taints, left)
-	case w.gate.DryRun:
-		w.breaks("Gate", "%s was opened in a dry run", n.Name)
-	case len(unserved) > 0 && !timedOut:
-		w.breaks("Gate", "%s was opened, and %s has never been Ready there", n.Name, unserved[0].name)
-	case len(w.gate.CSIDrivers) > 0 && !n.everRegistered && !timedOut:
-		w.breaks("Gate", "%s was opened before its driver had registered", n.Name)
-	}
-}
-
-// checkPrompt finds a node that is gated though its conditions have held for a while.
-func (w *world) checkPrompt() {
-	// A failed patch of a node backs off for up to ten seconds.
-	const patience = reaction + 10*time.Second
-	if w.controller == nil || w.gate.DryRun || w.lasts(w.disturbedAt.Add(patience)) {
-		return
-	}
-	for _, n := range w.nodes {
-		unserved := func(set *daemonSet) bool {
-			return !slices.ContainsFunc(set.pods[n.Name], func(p *pod) bool {
-				return p.serving() && time.Since(p.shownSince) > reaction && !p.CreationTimestamp.Before(&n.CreationTimestamp) && len(p.OwnerReferences) > 0
-			})
-		}
-		if n.has(w.gate.Taint.Key) && !w.lasts(n.changedAt.Add(reaction)) && !slices.ContainsFunc(w.sets, unserved) && (n.registered || len(w.gate.CSIDrivers) == 0) {
-			w.breaks("Prompt", "%s stays gated, though its conditions hold", n.Name)
-		}
 	}
 }

@@ -112,6 +112,14 @@ func (s *script) run(verb string, args []string) {
 		s.gate.CSIDrivers = []string{driver}
 	case "timeout-opens":
 		s.gate.OnTimeout, s.gate.ReadinessTimeout.Duration = config.TimeoutRemove, s.duration(args[0])
+	case "rules":
+		s.useRules()
+		s.installPlugin()
+		s.edit()
+	case "regate":
+		s.setRegate(args)
+	case "bypass":
+		s.bypass(s.duration(args[0]))
 	case "join":
 		s.joinNodes(nodeNames(args[0]), args[1:])
 	case "node":
@@ -146,10 +154,31 @@ func (s *script) run(verb string, args []string) {
 	}
 }
 
+func (s *script) setRegate(options []string) {
+	s.gate.Regate, s.regateEditedAt = config.Regate{MaxNodes: intstr.FromString("10%")}, time.Now()
+	for _, option := range options {
+		switch key, value, _ := strings.Cut(option, "="); key {
+		case "off":
+		case "afterReboot":
+			s.gate.Regate.AfterReboot = true
+		case "afterUnready":
+			s.gate.Regate.AfterUnready.Duration = s.duration(value)
+		case "maxNodes":
+			s.gate.Regate.MaxNodes = intstr.Parse(value)
+		default:
+			s.breaks("script", "unknown option %q", option)
+		}
+	}
+	s.edit()
+}
+
 func (s *script) joinNodes(names, options []string) {
 	var taints []corev1.Taint
 	if slices.Contains(options, "gated") {
 		taints = append(taints, s.gate.Taint)
+	}
+	if slices.Contains(options, "unlabelled") {
+		taints = append(taints, uninitialized)
 	}
 	m := healthyMachine()
 	if slices.Contains(options, "other-pool") {
@@ -165,7 +194,17 @@ func (s *script) joinNodes(names, options []string) {
 func (s *script) changeNode(n *node, options []string) {
 	for _, option := range options {
 		switch key, value, _ := strings.Cut(option, "="); key {
-		case "gated", "other-pool":
+		case "gated", "other-pool", "unlabelled":
+		case "labelled":
+			s.label(n)
+		case "reboots":
+			s.reboot(n, s.duration(value))
+		case "gpu", "no-gpu":
+			s.setGPU(n, key == "gpu")
+		case "plugin", "no-plugin":
+			n.plugin.broken = key == "no-plugin"
+		case "opened-by-hand":
+			s.openByHand(n)
 		case "dedicated":
 			s.setTaint(n, dedicated, true)
 		case "dead", "alive":

@@ -53,10 +53,18 @@ func inBubble(t *testing.T, seed uint64, play func(*world)) (w *world) {
 	return w
 }
 
+// playOf gives every fifth seed to the gate.
+func playOf(seed uint64) func(*world) {
+	if seed%5 == 4 {
+		return playGateSeed
+	}
+	return playSeed
+}
+
 func TestSeeds(t *testing.T) {
 	failures := 0
 	for seed := *firstSeed; seed < *firstSeed+*seeds; seed++ {
-		if w := inBubble(t, seed, playSeed); w.broken != "" {
+		if w := inBubble(t, seed, playOf(seed)); w.broken != "" {
 			trace := fmt.Sprintf("; -seed=%d -seeds=1 prints its trace", seed)
 			failures++
 			if *seeds == 1 {
@@ -70,7 +78,7 @@ func TestSeeds(t *testing.T) {
 
 func TestASeedAlwaysGivesTheSameRun(t *testing.T) {
 	for seed := range uint64(20) {
-		first, second := inBubble(t, seed, playSeed), inBubble(t, seed, playSeed)
+		first, second := inBubble(t, seed, playOf(seed)), inBubble(t, seed, playOf(seed))
 		if diff := cmp.Diff(first.traceText(), second.traceText()); diff != "" {
 			t.Errorf("seed %d gave two traces, which part here:\n%.4000s", seed, diff)
 		}

@@ -45,6 +45,9 @@ type world struct {
 	faults  faults
 	// disturbedAt is the last time at which the controller was kept from seeing or acting.
 	disturbedAt time.Time
+	// Each of these is when that last happened.
+	controllerSince, regateEditedAt, nodeLeftAt, bypassAt time.Time
+	bypassEnd                                             time.Time
 
 	broken string // the first promise that was
 	trace  []line
@@ -69,6 +72,7 @@ func newWorld(seed uint64) *world {
 	w.api = apiserver{
 		nodes: newTable(w, &corev1.Node{}), pods: newTable(w, &corev1.Pod{}), csiNodes: newTable(w, &storagev1.CSINode{}),
 		daemonSets: newTable(w, &appsv1.DaemonSet{}), revisions: newTable(w, &appsv1.ControllerRevision{}), holders: newTable(w, &corev1.PodTemplate{}),
+		foreignSets: newTable(w, &appsv1.DaemonSet{}), foreignPods: newTable(w, &corev1.Pod{}),
 		version: 1, called: make(chan struct{}, 1),
 	}
 	return w

@@ -165,6 +165,8 @@ func (s *session) bypass(ctx context.Context, length time.Duration) error {
 	} else if !time.Now().Before(inst.bypassEnd) {
 		return s.print(bypassEnded{})
 	}
+	// This comes first, so that the result also names the nodes which the controller is quicker to open.
+	nodes, listErr := view.ListNodes(ctx, s.client, metav1.ListOptions{})
 	body := patch.JSON(patch.Object{"metadata": patch.Object{"annotations": note}})
 	if _, err := s.client.CoreV1().ConfigMaps(s.key.Namespace).Patch(ctx, names.State(s.key.Name), types.MergePatchType, body, metav1.PatchOptions{}); err != nil {
 		return fmt.Errorf("%w; `gate open --all` needs only the right to patch nodes", err)
@@ -178,7 +180,6 @@ func (s *session) bypass(ctx context.Context, length time.Duration) error {
 	s.remarkLostEvents(s.leaveEvent(ctx, configMap, "GateBypassed", fmt.Sprintf("The gate is bypassed for %s%s", duration.HumanDuration(length), user)))
 
 	// A controller does this too, but none may be running.
-	nodes, listErr := view.ListNodes(ctx, s.client, metav1.ListOptions{})
 	result, err := s.force(ctx, inst.Accepted.Gate, nodes, false, "by `gate bypass`"+user)
 	if result.BypassUntil = until; s.noLeader(ctx) {
 		result.Warnings = append(result.Warnings, "no controller holds the Lease, so nodes that join stay gated; open them with `gate open --all`")
