@@ -4,6 +4,7 @@ package main
 
 import (
 	"cmp"
+	"errors"
 	"flag"
 	"fmt"
 	"os"
@@ -13,6 +14,7 @@ import (
 	"text/tabwriter"
 	"time"
 
+	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 
 	tc "github.com/dsreadinesscontroller/ds-readiness-controller/internal/testcluster"
@@ -42,6 +44,7 @@ func main() {
 		d.nodesJoin()
 		d.surgePastATaint()
 		d.brokenRelease()
+		d.gpuPool()
 		if d.Promises.Check(); p.Failed() {
 			return
 		}
@@ -103,16 +106,53 @@ func (d *demo) brokenRelease() {
 
 	say("A node that the Agent does not tolerate stays gated, and says why.")
 	d.AddNode("gpu-2", tc.Gated, tc.Tainted(corev1.Taint{Key: "example.com/gpu", Effect: corev1.TaintEffectNoSchedule}))
-	d.Eventually(func() error {
-		serving, _ := d.Serving("csi", "example.com/csi:1")
-		return tc.Want(serving == 6, "%d CSI pods serve", serving)
-	})
+	d.Eventually(d.failsOneCheck("gpu-2", "UntoleratedTaint"))
 	d.run("status")
 	d.run("explain", "gpu-2")
 
 	say("The release would be rolled back at its deadline. This does it now.")
 	d.run("rollout", "abort")
 	d.showUntil(d.agents(4, 4))
+}
+
+func (d *demo) gpuPool() {
+	say("A rule makes the GPU pool wait for another team's device plugin too. A general node does not wait for it.")
+	d.AddNamespace("gpu")
+	d.GrantRead("gpu")
+	d.AddForeign("gpu", tc.DaemonSet("device-plugin", "example.com/device-plugin:1", tc.ToleratesGate, func(ds *appsv1.DaemonSet) {
+		ds.Spec.Template.Spec.NodeSelector = map[string]string{"pool": "gpu"}
+	}))
+	d.Kubelets.Script(func(pod *corev1.Pod, conduct *tc.Conduct) {
+		if pod.Namespace == "gpu" {
+			conduct.Fate = tc.NotReady
+		}
+	})
+	d.edit("agent.yaml", broken, agent2)
+	d.edit("config.yaml", "gate:\n", "gate:\n  rules:\n    - {nodes: pool=gpu, daemonSets: [gpu/device-plugin]}\n")
+	d.ConfigureFiles(d.files)
+	d.run("rollout", "status")
+	d.AddNode("gpu-3", tc.Gated, tc.Labelled("pool", "gpu"))
+	d.AddNode("node-5", tc.Gated)
+	d.showUntil(func() error { return errors.Join(d.failsOneCheck("gpu-3", "PodNotReady")(), d.opened("node-5")()) })
+	d.run("explain", "gpu-3")
+
+	say("The device plugin turns Ready, and the node opens.")
+	d.Kubelets.Script(nil)
+	d.showUntil(d.opened("gpu-3"))
+}
+
+func (d *demo) failsOneCheck(node, reason string) func() error {
+	return func() error {
+		text, err := d.Command(d.binary, "explain", node).Output()
+		return errors.Join(err, tc.Want(strings.Contains(string(text), "("+reason+")") && strings.Count(string(text), "FAIL") == 1, "explain says:\n%s", text))
+	}
+}
+
+func (d *demo) opened(name string) func() error {
+	return func() error {
+		open := slices.ContainsFunc(d.CachedNodes(), func(node *corev1.Node) bool { return node.Name == name && !tc.IsGated(node) })
+		return tc.Want(open, "%s is gated", name)
+	}
 }
 
 func (d *demo) open(nodes int) func() error {

@@ -75,6 +75,29 @@ func TestFormat2OpensWhole(t *testing.T) {
 	}
 }
 
+func TestFormat3OpensWhole(t *testing.T) {
+	content := must(os.ReadFile("testdata/format-3.json"))
+	stored := format2(content)
+	stored.Data["format"] = "3"
+	if diff := diffJSON(content, storedText(must(Decode(stored)))); diff != "" {
+		t.Errorf("(-stored +stored again):\n%s", diff)
+	}
+}
+
+// An earlier release would open nodes without the rules that it does not know.
+func TestOnlyRulesAndRegatingNeedFormat3(t *testing.T) {
+	for format, gates := range map[string][]config.Gate{
+		"2": {config.DefaultGate()},
+		"3": {{Rules: []config.Rule{{CSIDrivers: []string{"d"}}}}, {Regate: config.Regate{AfterReboot: true}}},
+	} {
+		for _, gate := range gates {
+			if got := encoded(&State{Accepted: &Accepted{Input: config.Input{Gate: gate}}}).Data["format"]; got != format {
+				t.Errorf("%+v is stored in format %s", gate, got)
+			}
+		}
+	}
+}
+
 func TestMissingSettingsTakeTheirDefaults(t *testing.T) {
 	accepted := must(Decode(format2([]byte(`{"accepted":{"gate":{"taint":{"key":"k","effect":"NoSchedule"}},"daemonSets":[{"manifest":{},"rollout":{}}]}}`)))).Accepted
 	gate := config.DefaultGate()

@@ -28,3 +28,16 @@ func TestAPluginAnswersOnlyForItsOwnDrivers(t *testing.T) {
 		}
 	}
 }
+
+func TestAPluginAnswersForNoOtherTeamsDriver(t *testing.T) {
+	plugin := DaemonSet{Manifest: &appsv1.DaemonSet{}}
+	plugin.Manifest.Name = "csi"
+	in := &Input{DaemonSets: []DaemonSet{plugin}, Gate: Gate{Rules: []Rule{
+		{DaemonSets: []Key{plugin.Key()}, CSIDrivers: []string{"ours.example.com"}},
+		{DaemonSets: []Key{plugin.Key(), {Namespace: "other", Name: "csi"}}, CSIDrivers: []string{"unclear.example.com"}},
+		{CSIDrivers: []string{"theirs.example.com"}},
+	}}}
+	if got := in.DriversOf(plugin); !slices.Equal(got, []string{"ours.example.com"}) {
+		t.Errorf("got %v", got)
+	}
+}

@@ -17,6 +17,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/intstr"
 	"sigs.k8s.io/yaml"
 
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/patch"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
 )
 
@@ -191,6 +192,26 @@ var mistakes = []struct {
 	{settings("rollout: {canaryNodes: 101%}"), "a percentage from 0% to 100%"},
 	{settings("rollout: {canaryNodes: 0, canarySoak: 1m}"), "no canary to soak"},
 	{settings("daemonSets: {other: {}}"), `no DaemonSet "other"`},
+	{settings("gate:\n  rules:\n    nodes: a=b"), "line 2, gate.rules: this is not a list of rules; start each rule with a dash"},
+	{settings("gate:\n  rules:\n  - daemonSets: [agent]\n  - nodes: pool=gpu"), "line 4, gate.rules[1]: this rule asks for nothing"},
+	{settings("gate:\n  rules:\n  - nodes: !spot\n    daemonSets: [agent]"), "line 3, gate.rules[0].nodes: the selector is empty; put a selector that starts with ! in quotes"},
+	{settings("gate:\n  rules:\n  - nodes:\n    daemonSets: [agent]"), "the selector is empty"},
+	{settings("gate: {rules: [{nodes: {pool: gpu}, daemonSets: [agent]}]}"), "a selector is one line of text; write it as for `kubectl -l`"},
+	{settings("gate: {rules: [{nodes: 'pool: gpu', daemonSets: [agent]}]}"), `invalid selector "pool: gpu"`},
+	{settings("gate: {rules: [{daemonSets: [aws-node]}]}"), "name one of home/agent, or write another team's DaemonSet as NAMESPACE/NAME"},
+	{settings("gate: {rules: [{anyOf: [a/b/c]}]}"), `gate.rules[0].anyOf[0]: invalid DaemonSet name "a/b/c"`},
+	{settings("gate: {rules: [{daemonsets: [agent]}]}"), `did you mean "daemonSets"?`},
+	{settings("gate: {rules: [{daemonSets: agent}]}"), "write it as [first, second]"},
+	{settings("gate: {rules: [{conditions: [Healthy=Yes]}]}"), "the status is True, False or Unknown"},
+	{settings("gate: {rules: [{resources: [nvidia.com/gpu: 1]}]}"), "write only the name"},
+	{settings("gate: {rules: [{csiDrivers: [null]}]}"), "no CSI driver name"},
+	{settings("gate: {regate: true}"), "write each field as"},
+	{settings("gate: {regate: {afterUnready: 2}}"), "no duration"},
+	{settings("gate: {regate: {afterReboot: true, maxNodes: 0}}"), "at least one node"},
+	{settings("gate:\n  onTimeout: remove\n  regate: {afterReboot: true}"), "line 3, gate.regate: with onTimeout: remove"},
+	{settings("gate: {taint: 'a:NoExecute', placement: builtin, regate: {afterUnready: 1m}}"), "would evict its workloads"},
+	{files{"config.yaml": "gate: {rules: [{readinessTimeout: 1h}]}"}, "holds no DaemonSet"},
+	{files{"config.yaml": "gate: {require: [agent], rules: [{daemonSets: [a/b]}]}"}, "add its manifest"},
 	{settings("gate: {}\ngate: {}"), "config.yaml, line 2"},
 	{files{"a": agent + "          ports: [{containerPort: 80, hostPort: 80}]\n  updateStrategy: {rollingUpdate: {maxSurge: 1}}\n"}, "surgeFallback: replace"},
 }
@@ -227,6 +248,7 @@ func TestDroppingARequiredDaemonSetMustBeMeant(t *testing.T) {
 func FuzzParse(f *testing.F) {
 	for _, text := range forms {
 		f.Add(text, "gate: {require: [agent]}\nrollout: {canaryNodes: 5%}")
+		f.Add(text, mixedFleet)
 	}
 	for _, m := range mistakes {
 		if len(m.data["a"]) < 10_000 {
@@ -241,6 +263,10 @@ func FuzzParse(f *testing.F) {
 				t.Fatalf("refused with %#v", err)
 			}
 			return
+		}
+		var gate config.Gate
+		if err := json.Unmarshal(patch.JSON(in.Gate), &gate); err != nil || string(patch.JSON(gate)) != string(patch.JSON(in.Gate)) {
+			t.Fatalf("%s reads back otherwise: %v", patch.JSON(in.Gate), err)
 		}
 		for _, ds := range in.DaemonSets {
 			text, err := json.Marshal(ds.Manifest)

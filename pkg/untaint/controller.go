@@ -1,8 +1,10 @@
 package untaint
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -74,7 +76,10 @@ func (c *Controller) Watch(ctx context.Context) {
 
 // InputChanged must be called after a new input has been accepted, and when a bypass has changed.
 func (c *Controller) InputChanged() {
-	for _, node := range c.scope.Caches.Nodes.List() {
+	nodes := c.scope.Caches.Nodes.List()
+	// The order decides which nodes get the slots for gating again.
+	slices.SortFunc(nodes, func(a, b *view.Node) int { return cmp.Compare(a.Name, b.Name) })
+	for _, node := range nodes {
 		c.NodeChanged(node.Name)
 	}
 	c.scope.reportChanged()

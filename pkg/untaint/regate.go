@@ -42,7 +42,7 @@ var sparedMeanings = map[Spared]string{
 	sparedDryRun:    "gate.dryRun is set",
 	sparedBypass:    "the gate is bypassed",
 	sparedByHand:    "a person opened it, which holds until its required pods are Ready",
-	sparedRollout:   "a rollout of ours is replacing the pod",
+	sparedRollout:   "a rollout of ours has replaced the pod, or is under way",
 	sparedLockedOut: "it could not open again, as a required DaemonSet cannot be read, or could not place a pod there",
 	sparedLimit:     "gate.regate.maxNodes nodes are gated already",
 	sparedRefused:   "the apiserver refuses the taint; set allowRegate in the chart",
@@ -55,10 +55,18 @@ func regates(settings config.Regate, cause view.RegateCause) bool {
 	return cause == view.AfterReboot && settings.AfterReboot || cause == view.AfterUnready && settings.AfterUnready.Duration > 0
 }
 
+// downtime is one stretch in which a check fails on an open node.
+type downtime struct {
+	since time.Time
+	// replaced is set once the node has had a pod that we put in place of another, and that has not
+	// been Ready. That pod may not last: after a late hand-over the built-in controller's can stay instead.
+	replaced bool
+}
+
 // review is where an open node stands.
 type review struct {
-	// down is since when each check has been failing, by its subject.
-	down   map[string]time.Time
+	// down has the checks that fail, by their subject.
+	down   map[string]downtime
 	outage *Outage
 	// regate is set if the node should get the gate again, as far as the limit allows.
 	regate view.RegateCause
@@ -69,17 +77,19 @@ type review struct {
 }
 
 // reviewOpen judges a node without the gate. Down is that of the last review.
-func reviewOpen(snapshot Snapshot, down map[string]time.Time) review {
+func reviewOpen(snapshot Snapshot, down map[string]downtime) review {
 	all := runChecks(snapshot)
-	r := review{marks: marksWhileOpen(snapshot, all), down: map[string]time.Time{}}
-	failingSince := func(failure result) time.Time {
-		r.down[failure.Subject] = cmp.Or(down[failure.Subject], snapshot.Now)
-		return r.down[failure.Subject]
+	r := review{marks: marksWhileOpen(snapshot, all), down: map[string]downtime{}}
+	follow := func(failure result) downtime {
+		d := down[failure.Subject]
+		d.since, d.replaced = cmp.Or(d.since, snapshot.Now), d.replaced || failure.subject != nil && failure.subject.awaitsReplacement()
+		r.down[failure.Subject] = d
+		return d
 	}
 	node, settings := snapshot.Node, snapshot.Gate.Regate
 	passedEarlierBoot := hasRebooted(node) && r.marks.BootID != "" && r.marks.BootID != node.Status.NodeInfo.BootID
 	if first := all.first(); settings.AfterReboot && passedEarlierBoot && first != nil && !node.Silent {
-		r.note(snapshot, *first, failingSince(*first), view.AfterReboot, spares(snapshot, all, r.marks))
+		r.note(snapshot, *first, follow(*first).since, view.AfterReboot, spares(snapshot, all, r.marks))
 	}
 	// Kubernetes keeps pods off a node that is not Ready, and its pods' status says little.
 	if node.Dead {
@@ -91,19 +101,19 @@ func reviewOpen(snapshot Snapshot, down map[string]time.Time) review {
 		if s := failure.subject; s == nil || !failure.fails() || !s.meant() {
 			continue
 		}
-		since := failingSince(failure)
-		if snapshot.Now.Before(since.Add(long)) {
-			r.due = sooner(r.due, since.Add(long))
+		d := follow(failure)
+		if snapshot.Now.Before(d.since.Add(long)) {
+			r.due = sooner(r.due, d.since.Add(long))
 			continue
 		}
 		spared := spares(snapshot, all, r.marks)
 		switch {
 		case !regates(settings, view.AfterUnready):
 			spared = sparedOff
-		case spared == "" && failure.subject.downByRollout():
+		case spared == "" && (d.replaced || failure.subject.inRollout()):
 			spared = sparedRollout
 		}
-		r.note(snapshot, failure, since, view.AfterUnready, spared)
+		r.note(snapshot, failure, d.since, view.AfterUnready, spared)
 	}
 	return r
 }
@@ -165,18 +175,16 @@ func (s *subject) lockedOutBy(gate corev1.Taint) bool {
 	return !s.meant() && !s.served() || s.Foreign && !s.Constraints.Tolerates(&gate)
 }
 
-// downByRollout reports whether the node may lack a Ready pod because we replaced the one that it had.
-func (s *subject) downByRollout() bool {
-	wasReady := func(pod *view.Pod) bool { return pod.WasReady || pod.SeenReady }
-	if slices.ContainsFunc(s.pods, func(pod *view.Pod) bool {
-		return pod.Origin != nil && pod.Origin.Was != view.WasFailing && !wasReady(pod)
-	}) {
-		return true
-	}
-	if s.RollingSince.IsZero() {
-		return false
-	}
-	// While a rollout is under way, only a pod that has worked, and that it has left alone, fails by itself.
+func wasReady(pod *view.Pod) bool { return pod.WasReady || pod.SeenReady }
+
+// awaitsReplacement reports whether a pod that we put in place of another has yet to be Ready.
+func (s *subject) awaitsReplacement() bool {
+	return slices.ContainsFunc(s.pods, func(pod *view.Pod) bool { return pod.Origin != nil && !wasReady(pod) })
+}
+
+// inRollout reports whether a rollout that is under way may be why the node lacks a Ready
+// pod. Only a pod that has worked, and that the rollout has left alone, fails by itself.
+func (s *subject) inRollout() bool {
 	pod := s.pod
-	return pod == nil || pod.Terminating() || !wasReady(pod) || pod.Origin != nil && !pod.Origin.Attempt.Before(s.RollingSince)
+	return !s.RollingSince.IsZero() && (pod == nil || pod.Terminating() || !wasReady(pod) || pod.Origin != nil && !pod.Origin.Attempt.Before(s.RollingSince))
 }

@@ -14,10 +14,6 @@ import (
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
 )
 
-// retrySpared is how often a node that was spared is looked at again. No event of
-// its own tells it that a slot is free, or that a rollout or a bypass has ended.
-const retrySpared = 5 * time.Second
-
 // regater follows the open nodes, and gates them again. It has a queue of its own, so that it delays no opening.
 type regater struct {
 	*scope
@@ -32,7 +28,7 @@ type regater struct {
 // openNode is what we keep about an open node between syncs.
 type openNode struct {
 	uid    types.UID
-	down   map[string]time.Time
+	down   map[string]downtime
 	outage *Outage
 	// refusal is the apiserver's answer to the last taint, if it refused that.
 	refusal string
@@ -94,10 +90,23 @@ func (r *regater) judge(ctx context.Context, node *view.Node, before openNode) (
 	if hasRebooted(node) {
 		r.queue.wakeAt(node.Name, catchUp(node), snapshot.Now)
 	}
-	if err == nil && n.outage != nil && slices.Contains([]Spared{sparedLimit, sparedRollout, sparedBypass}, n.outage.Spared) {
-		r.queue.AddAfter(node.Name, retrySpared)
+	if n.outage != nil {
+		r.queue.wakeAt(node.Name, n.outage.retry(snapshot), snapshot.Now)
 	}
 	return n, err
+}
+
+// retry is when to look at a spared node again, or zero. No event of its own tells it that a slot is
+// free, or that a rollout or a bypass has ended. The longer it has waited, the less the next seconds matter.
+func (o *Outage) retry(snapshot Snapshot) time.Time {
+	switch o.Spared {
+	case sparedBypass:
+		return snapshot.BypassEnd
+	case sparedLimit, sparedRollout:
+		return snapshot.Now.Add(min(max(snapshot.Now.Sub(o.Since)/60, 5*time.Second), time.Minute))
+	default:
+		return time.Time{}
+	}
 }
 
 func (r *regater) regate(ctx context.Context, snapshot Snapshot, review review, n *openNode) error {

@@ -14,9 +14,17 @@ var image = flag.String("image", "", "the NAME:TAG in dist/image.tar")
 
 const (
 	phaseOfWorkload = "kubectl get pod workload -o jsonpath={.status.phase}"
+	taintsOfNode    = "echo [$(kubectl get node node -o jsonpath='{range .spec.taints[*]}{.key}={.value}:{.effect}{end}')]"
 	// A pod that is deleted, or whose container restarts, changes this.
 	daemonPods = `kubectl get pods -l 'app in (agent,csi)' -o jsonpath='{range .items[*]}{.metadata.uid}{.metadata.deletionTimestamp}/{.status.containerStatuses[0].containerID} {end}'`
 )
+
+const settings = `
+gate:
+  csiDrivers: [csi.example.com]
+  rules: [{daemonSets: [network/plugin]}]
+  regate: {afterReboot: true, afterUnready: 5s}
+`
 
 // configure moves in the two DaemonSets at a release.
 func (c *cluster) configure(release string) {
@@ -26,7 +34,7 @@ func (c *cluster) configure(release string) {
 	}
 	c.run(fmt.Sprintf("ds-readiness-controller import -f %s -f %s | kubectl apply -f -",
 		c.write("daemonsets.yaml", strings.ReplaceAll(string(manifests), "value: first", "value: "+release)),
-		c.write("config.yaml", "gate: {csiDrivers: [csi.example.com]}\n")))
+		c.write("config.yaml", settings)))
 }
 
 func (c *cluster) expect(command, want string) {
@@ -41,17 +49,21 @@ func TestRealNode(t *testing.T) {
 	colon := strings.LastIndex(*image, ":")
 
 	t.Log("The chart's controller starts, though the only node is gated.")
-	c.run("kubectl create namespace datadog")
-	c.run(fmt.Sprintf("helm install ds-readiness-controller ../../deploy/chart --set-string image.repository=%s,image.tag=%s --set hostNetwork=true,replicas=1", (*image)[:colon], (*image)[colon+1:]))
+	c.run("kubectl create namespace datadog && kubectl create namespace network")
+	c.run(fmt.Sprintf("helm install ds-readiness-controller ../../deploy/chart --set-string image.repository=%s,image.tag=%s --set hostNetwork=true,replicas=1,allowRegate=true,'readNamespaces={network}'", (*image)[:colon], (*image)[colon+1:]))
 	c.run("kubectl rollout status deployment/ds-readiness-controller --timeout=2m")
 
-	t.Log("A workload stays Pending until the Agent is Ready and the CSI driver has registered.")
+	t.Log("A workload stays Pending until another team's pod and the Agent are Ready, and the CSI driver has registered.")
 	c.await(`kubectl run workload --image=fixture:1 --overrides='{"spec":{"hostNetwork":true}}'`, "created")
 	c.configure("first")
+	c.await("ds-readiness-controller explain node", "(DaemonSetMissing)")
+	c.run("kubectl apply -f testdata/foreign.yaml")
 	c.await("kubectl get pods -l app=agent -o jsonpath='{.items[*].status.phase}'", "Running")
 	c.await("ds-readiness-controller explain node", "(PodNotReady)")
 	c.expect(phaseOfWorkload, "Pending")
 	c.write("/run/signals/agent", "")
+	c.await("ds-readiness-controller status", "PodNotReady  DaemonSet network/plugin")
+	c.write("/run/signals/plugin", "")
 	c.await("ds-readiness-controller explain node", "(DriverNotRegistered)")
 	c.expect(phaseOfWorkload, "Pending")
 	c.write("/run/signals/csi", "")
@@ -64,6 +76,19 @@ func TestRealNode(t *testing.T) {
 	c.await("echo [$(kubectl get pods -l 'app in (agent,csi)' -o jsonpath='{.items[*].spec.containers[0].env[0].value}')]", "[second second]")
 	c.await("kubectl get daemonsets -o jsonpath='{.items[*].status.updatedNumberScheduled}'", "1 1")
 	t.Log("\n" + c.run("ds-readiness-controller status"))
+
+	t.Log("The node is gated again while its Agent stays unready. What runs there goes on, and nothing new starts.")
+	c.expect("kubectl get node node -o jsonpath='{.metadata.annotations.dsreadiness\\.io/boot-id}'", c.run("cat /proc/sys/kernel/random/boot_id"))
+	c.expect("kubectl get events -n default --field-selector reason=GateClosed -o name", "")
+	c.run("rm /run/signals/agent")
+	c.await(taintsOfNode, "[agent.datadoghq.com/not-ready=presence:NoSchedule]")
+	c.await("ds-readiness-controller explain node", "gated again because a required pod stayed unready")
+	c.run(`kubectl run later --image=fixture:1 --overrides='{"spec":{"hostNetwork":true}}'`)
+	c.await("kubectl get pod later -o jsonpath={.status.conditions[0].message}", "untolerated taint")
+	c.expect(phaseOfWorkload, "Running")
+	c.write("/run/signals/agent", "")
+	c.await("kubectl get pod later -o jsonpath={.status.phase}", "Running")
+	c.expect(taintsOfNode, "[]")
 
 	t.Log("A drain spares both pods.")
 	before := c.run(daemonPods)

@@ -93,7 +93,7 @@ func (c *chance) disturbGate(set *daemonSet) {
 	case roll < 4:
 		w.reboot(n, pick(w, time.Second, 5*time.Second, 30*time.Second))
 	case roll < 7:
-		n.sick = !n.sick
+		n.sick, n.bad = !n.sick, !n.sick
 		w.note("world: %s sick: %t", n.Name, n.sick)
 		w.nodeChanged(n)
 	case roll < 9:

@@ -2,7 +2,9 @@ package cli
 
 import (
 	"encoding/json"
+	"fmt"
 	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -112,6 +114,52 @@ func TestOfflineMessages(t *testing.T) {
 		if (err != nil) != c.fails || !strings.Contains(out, c.want) {
 			t.Errorf("%s: want %q, got %q (failed: %t)", c.args, c.want, out, err != nil)
 		}
+	}
+}
+
+func TestValidateWarnsOfSettingsThatOpenNoNode(t *testing.T) {
+	selecting := func(name, placement string) string {
+		return fmt.Sprintf(`{apiVersion: apps/v1, kind: DaemonSet, metadata: {name: %[1]s}, spec: {selector: {matchLabels: {app: %[1]s}},
+  template: {metadata: {labels: {app: %[1]s}}, spec: {priorityClassName: high, containers: [{name: c, image: i}], %s}}}}`+"\n---\n", name, placement)
+	}
+	manifests := selecting("linux", "nodeSelector: {os: linux}") + selecting("other", `affinity: {nodeAffinity: {requiredDuringSchedulingIgnoredDuringExecution: {nodeSelectorTerms: [
+  {matchExpressions: [{key: os, operator: NotIn, values: [linux]}]}, {matchExpressions: [{key: os, operator: DoesNotExist}]}]}}}`)
+	for gate, want := range map[string]string{
+		"{}":                                 "no node can open: every node waits for default/linux, default/other",
+		"{ifIneligible: skip}":               "",
+		"{ifIneligible: skip, dryRun: true}": "gate.dryRun is set",
+		"{rules: [{daemonSets: [linux, other]}]}":                                                                         "",
+		"{rules: [{nodes: os=windows, daemonSets: [other]}]}":                                                             "every node waits for default/linux",
+		"{rules: [{nodes: os=windows, daemonSets: [other]}, {nodes: os, daemonSets: [linux]}]}":                           "",
+		"{rules: [{nodes: pool=a, daemonSets: [other]}, {nodes: 'pool=a,big', daemonSets: [linux]}]}":                     "gate.rules[1]",
+		"{rules: [{nodes: pool=a, anyOf: [linux, other]}]}":                                                               "",
+		"{ifIneligible: skip, rules: [{nodes: os=windows, anyOf: [linux]}]}":                                              "none of default/linux can select them",
+		"{ifIneligible: skip, rules: [{nodes: 'pool=a,pool=b', resources: [gpu]}]}":                                       "no node can have such labels",
+		"{ifIneligible: skip, rules: [{conditions: [Up=True]}, {conditions: [Up=False]}]}":                                "no node can open: the conditions Up=True, Up=False",
+		"{ifIneligible: skip, rules: [{conditions: [Up!=True]}, {nodes: gpu, conditions: [Up=True]}]}":                    "none of them can open: the conditions",
+		"{ifIneligible: skip, rules: [{nodes: a, conditions: [Up=True]}, {nodes: b, conditions: [Up!=True, Up!=False]}]}": "",
+	} {
+		settings := filepath.Join(t.TempDir(), config.SettingsKey)
+		if err := os.WriteFile(settings, []byte("gate: "+gate), 0o600); err != nil {
+			t.Fatal(err)
+		}
+		if out := mustRun(t, manifests, "validate", "-f", "-", "-f", settings); !strings.Contains(out, want) || strings.Contains(out, "Warning") != (want != "") {
+			t.Errorf("%s: want %q, got:\n%s", gate, want, out)
+		}
+	}
+}
+
+func TestTheManualsMixedFleetIsValid(t *testing.T) {
+	manual, err := os.ReadFile("../../../../docs/gate.md")
+	if err != nil {
+		t.Fatal(err)
+	}
+	if settings := example(t, "mixed-fleet/config.yaml"); !strings.Contains(string(manual), settings) {
+		t.Errorf("docs/gate.md does not show:\n%s", settings)
+	}
+	out := mustRun(t, "", "validate", "-f", examples+"/mixed-fleet")
+	if want := "Valid: default/agent, default/agent-windows\n"; out != want {
+		t.Errorf("validate said %q", out)
 	}
 }
 
