@@ -56,7 +56,7 @@ const (
 	RegateSuspended = Prefix + "regate-suspended"
 )
 
-// BypassUntil, on the state's ConfigMap, is the time at which `gate bypass` ends.
+// BypassUntil is the annotation on the state's ConfigMap that says when `gate bypass` ends.
 const BypassUntil = Prefix + "bypass-until"
 
 // RestartedAt is the annotation that `kubectl rollout restart` puts on a pod template.

@@ -93,10 +93,8 @@ func (e *env) rolledOut() {
 }
 
 // try runs a subcommand, and returns its standard output and error together.
-func (e *env) try(stdin string, args ...string) (string, error) {
-	cmd := e.Command(binary, args...)
-	cmd.Stdin = strings.NewReader(stdin)
-	output, err := cmd.CombinedOutput()
+func (e *env) try(args ...string) (string, error) {
+	output, err := e.Command(binary, args...).CombinedOutput()
 	return string(output), err
 }
 
@@ -116,7 +114,7 @@ func (e *env) cli(args ...string) string {
 // fails runs a subcommand that must fail with a message.
 func (e *env) fails(message string, args ...string) {
 	e.T.Helper()
-	output, err := e.try("", args...)
+	output, err := e.try(args...)
 	e.Must(errors.Join(tc.Want(err != nil, "%v succeeded: %s", args, output), contains(output, message)))
 }
 

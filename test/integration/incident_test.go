@@ -116,7 +116,7 @@ metadata: {name: viewer}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: viewer}
 subjects: [{apiGroup: rbac.authorization.k8s.io, kind: User, name: viewer}]
 `, names.Program))
-	e.Eventually(func() error { return tc.Err(e.try("", "status", "--as=viewer")) })
+	e.Eventually(func() error { return tc.Err(e.try("status", "--as=viewer")) })
 	return "--as=viewer"
 }
 

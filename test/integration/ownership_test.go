@@ -192,7 +192,7 @@ func TestLostStateRestartsNothing(t *testing.T) {
 		}
 		for _, harm := range []func(){lose, func() { store("1") }} {
 			harm()
-			e.Eventually(func() error { return tc.Err(e.try("", "status")) })
+			e.Eventually(func() error { return tc.Err(e.try("status")) })
 			e.controller.Crash()
 			harm()
 			e.run()

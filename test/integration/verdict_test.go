@@ -271,7 +271,7 @@ func TestFailureWithinMaxFailed(t *testing.T) {
 	e.fails("name its DaemonSet", "rollout", "abort")
 	e.cli("rollout", "pause")
 	e.condition(daemon.RolledOut, "True Complete", "during the pause")
-	output, err := e.try("", "rollout", "abort", "agent")
+	output, err := e.try("rollout", "abort", "agent")
 	e.Must(errors.Join(err, contains(output, "until `rollout resume`")))
 	e.cli("rollout", "resume")
 	e.Eventually(e.has("agent", census{"agent:1": 5}))
