@@ -92,6 +92,10 @@ func (c *chance) disturbGate(set *daemonSet) {
 	switch roll := w.IntN(22); {
 	case roll < 4:
 		w.reboot(n, pick(w, time.Second, 5*time.Second, 30*time.Second))
+		// Some provisioners put the taint back themselves.
+		if w.oneIn(3) {
+			w.setTaint(n, w.gate.Taint, true)
+		}
 	case roll < 7:
 		n.sick, n.bad = !n.sick, !n.sick
 		w.note("world: %s sick: %t", n.Name, n.sick)
@@ -111,7 +115,10 @@ func (c *chance) disturbGate(set *daemonSet) {
 	case roll < 17:
 		c.passingFault(set)
 	case roll < 18:
-		c.joinLateNode()
+		if c.joinLateNode(); w.oneIn(2) {
+			w.restartController(2 * time.Minute)
+			w.disturbedAt = time.Now().Add(2 * time.Minute)
+		}
 	case roll < 19 && w.gate.OnTimeout == config.TimeoutKeep:
 		c.chooseRegate()
 		w.note("user: regate: %s", patch.JSON(w.gate.Regate))
