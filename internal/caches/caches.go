@@ -29,6 +29,7 @@ type Listener interface {
 	NodeChanged(name string)
 	PodChanged(pod *view.Pod)
 	// NamespaceChanged is for its DaemonSets, their revisions and holders, and for its caches having synced.
+	// It is called with no namespace when the CSINodes have synced.
 	NamespaceChanged(namespace string)
 }
 
@@ -109,6 +110,12 @@ func (c *Cluster) nodeChanged(name string) {
 	}
 }
 
+func (c *Cluster) namespaceChanged(name string) {
+	for _, l := range c.listeners {
+		l.NamespaceChanged(name)
+	}
+}
+
 // Wait blocks until every watch has ended with its context.
 func (c *Cluster) Wait() { c.running.Wait() }
 
@@ -178,11 +185,7 @@ func (c *Cluster) Use(ctx context.Context, namespaces []string) {
 func (c *Cluster) watchNamespace(ctx context.Context, name string) *Namespace {
 	ctx, stop := context.WithCancel(ctx)
 	core, apps := c.client.CoreV1(), c.client.AppsV1()
-	changed := func() {
-		for _, l := range c.listeners {
-			l.NamespaceChanged(name)
-		}
-	}
+	changed := func() { c.namespaceChanged(name) }
 	pods := c.podSource(name, everything, view.OfPod, func(pod *view.Pod) {
 		for _, l := range c.listeners {
 			l.PodChanged(pod)
@@ -242,6 +245,7 @@ func (c *Cluster) WatchCSINodes(ctx context.Context) {
 			requests: from(c.client.StorageV1().CSINodes(), everything), resource: "csinodes", example: &storagev1.CSINode{},
 			reduce:  func(csi *storagev1.CSINode, _ *view.CSINode) *view.CSINode { return view.OfCSINode(csi) },
 			changed: func(before, after *view.CSINode) { c.nodeChanged(cmp.Or(before, after).Name) },
+			settled: func() { c.namespaceChanged(metav1.NamespaceAll) },
 		})
 	}
 }

@@ -47,7 +47,10 @@ func (s *Store) Publish(ctx context.Context, report []byte) (written int, err er
 	if written > largestStored {
 		return 0, fmt.Errorf("%w with the gate's report", ErrTooLarge)
 	}
-	return written, s.replace(ctx, *content)
+	if err := s.replace(ctx, *content); err != nil {
+		return 0, err
+	}
+	return written, nil
 }
 
 // BypassEnd is when `gate bypass` ends, by the state's ConfigMap. It is zero if there has been none, or cm is nil.

@@ -1,6 +1,8 @@
 package view
 
 import (
+	corev1 "k8s.io/api/core/v1"
+
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
 )
 
@@ -25,7 +27,9 @@ const (
 	AfterUnready RegateCause = "Unready"
 )
 
-func marksOf(annotations map[string]string) Marks {
+// MarksOf reads the marks of a node as the apiserver has it.
+func MarksOf(node *corev1.Node) Marks {
+	annotations := node.Annotations
 	return Marks{
 		BootID: annotations[names.BootID], Taint: intern(annotations[names.RemovedTaint]),
 		Regated: RegateCause(annotations[names.Regated]), Suspended: annotations[names.RegateSuspended] != "",

@@ -63,7 +63,7 @@ func (n *Node) DeepCopyObject() runtime.Object { return new(*n) }
 // OfNode makes the view of a node. Previous is the last view of that name, or nil.
 func OfNode(node *corev1.Node, previous *Node, now time.Time) *Node {
 	n := &Node{Node: corev1.Node{ObjectMeta: meta(&node.ObjectMeta), Spec: corev1.NodeSpec{Taints: node.Spec.Taints}}}
-	n.Status.NodeInfo.BootID, n.Marks = node.Status.NodeInfo.BootID, marksOf(node.Annotations)
+	n.Status.NodeInfo.BootID, n.Marks = node.Status.NodeInfo.BootID, MarksOf(node)
 	n.conditions = make([]condition, len(node.Status.Conditions))
 	for i, c := range node.Status.Conditions {
 		n.conditions[i] = condition{intern(c.Type), intern(c.Status)}

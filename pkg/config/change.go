@@ -21,11 +21,11 @@ func CheckChange(last, next *Input) error {
 		})
 	}
 	for _, ds := range last.DaemonSets {
-		if _, stays := next.Find(ds.Key()); stays || len(next.Gate.Require) > 0 {
+		if _, stays := next.Find(ds.Key()); stays {
 			continue
 		}
 		switch {
-		case ds.Required:
+		case ds.Required && len(next.Gate.Require) == 0:
 			problems = append(problems, Problem{
 				Cause: fmt.Sprintf("DaemonSet %s is required by the gate, and has left the ConfigMap", ds.Key()), Mend: "put it back, or " + next.wayToDrop(),
 			})

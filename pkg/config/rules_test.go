@@ -55,6 +55,7 @@ func TestWhatTheGateLosesMustBeMeant(t *testing.T) {
 		"a file cut short":               {both(rule), both("gate:\n  rules:"), nil, "no longer sets gate.rules"},
 		"the rules, on purpose":          {both(rule), both("gate: {rules: []}"), nil, ""},
 		"a manifest that a rule names":   {both(rule), settings(rule), nil, "take it out of the rules"},
+		"the same, with gate.require":    {both(rule), settings("gate: {require: [agent], rules: [{daemonSets: [home/csi]}]}"), nil, "take it out of the rules"},
 		"a manifest, and its rule":       {both(rule), settings("gate: {rules: []}"), nil, ""},
 		"every manifest":                 {settings(rule), files{"config.yaml": rule}, nil, "release` first"},
 		"the key, while a node has it":   {both(ownKey), both(""), tainted, "no longer sets gate.taint"},

@@ -28,7 +28,7 @@ func checkAnyOf(snapshot Snapshot, rule config.Rule) result {
 	if len(members) == 0 {
 		return fact(subject, "they have been read", DaemonSetUnknown, "nothing is known of them")
 	}
-	r := slices.MaxFunc(members, func(a, b result) int { return promise(a) - promise(b) })
+	r := slices.MaxFunc(members, func(a, b result) int { return nearness(a) - nearness(b) })
 	switch {
 	case r.skipped:
 		r.Message = "not waited for: none of them selects the node"
@@ -43,9 +43,9 @@ func checkAnyOf(snapshot Snapshot, rule config.Rule) result {
 	return r
 }
 
-// promise ranks a member by how near it is to serving the node. One that is missing or
+// nearness ranks a member by how near it is to serving the node. One that is missing or
 // cannot be read comes before one that does not select the node, as it might.
-func promise(member result) int {
+func nearness(member result) int {
 	if member.skipped || member.Reason == NodeIneligible {
 		return -1
 	}

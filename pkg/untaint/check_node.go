@@ -3,6 +3,7 @@ package untaint
 import (
 	"fmt"
 	"slices"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 
@@ -50,17 +51,27 @@ func passingTaint(node *view.Node) string {
 	return ""
 }
 
-// labelsMatter reports whether a label that the node lacks would give it more to wait for.
-func labelsMatter(snapshot Snapshot, others results) bool {
-	unmatched := func(r config.Rule) bool { return r.Waits() && !r.Nodes.Matches(snapshot.Node.Labels) }
-	return others.some(func(r result) bool { return r.skipped }) || slices.ContainsFunc(snapshot.Gate.Rules, unmatched)
+// labelWait is how long a new node that lacks only its network is taken to be getting labels still.
+// It cannot be for ever: the network plugin may be waiting for the gate.
+const labelWait = 2 * time.Minute
+
+func labelsDue(node *view.Node) time.Time { return node.CreationTimestamp.Add(labelWait) }
+
+// labelsMayCome reports whether the node is starting, and a label that it lacks would give it more to wait for.
+func labelsMayCome(snapshot Snapshot, checked results) bool {
+	node := snapshot.Node
+	starting := slices.ContainsFunc(node.Spec.Taints, func(t corev1.Taint) bool {
+		return slices.Contains(labellingTaints, t.Key) || slices.Contains(networkTaints, t.Key) && snapshot.Now.Before(labelsDue(node))
+	})
+	unmatched := func(r config.Rule) bool { return r.Waits() && !r.Nodes.Matches(node.Labels) }
+	return starting && (checked.some(func(r result) bool { return r.skipped }) || slices.ContainsFunc(snapshot.Gate.Rules, unmatched))
 }
 
 // checkNode fails for a node that is starting or unreachable, unless it passes every other
 // check with nothing left out. Holding that one could keep its network from ever starting.
 func checkNode(snapshot Snapshot, others results) result {
 	taint, first := passingTaint(snapshot.Node), others.first()
-	if taint == "" || first == nil && !labelsMatter(snapshot, others) {
+	if taint == "" || first == nil && !labelsMayCome(snapshot, others) {
 		return result{}
 	}
 	next := "it may not have all its labels yet"

@@ -18,13 +18,19 @@ const networkWait = 10 * time.Minute
 // clocks work out when a node times out, and go from one decision to the next. Every start is at
 // or after the moment that it stands for, so no timeout is early, also after a restart of ours.
 type clocks struct {
-	// stopped is set while no pod could be placed, or we are replacing one. Every clock starts again when that ends, at resumed.
+	// stopped is set while no pod could be placed, or we are replacing one.
 	stopped bool
-	resumed time.Time
+	// restarted is when that last ended, or the node last got something new to wait for. Every clock starts again then.
+	restarted time.Time
 	// blind is set while a DaemonSet cannot be read. No pod was placed before sighted, when that ended.
 	blind   bool
 	sighted time.Time
-	pods    map[config.Key]podClock
+	// awaitsNetwork is since when only the lack of a network has kept a pod off the node. It is zero at other times.
+	awaitsNetwork time.Time
+
+	// attainable has each subject that the node waits for, and is false if that has no pod to offer it. It is nil before the first decision.
+	attainable map[string]bool
+	pods       map[config.Key]podClock
 }
 
 // podClock is what we have seen of one DaemonSet's pod on the node.
@@ -37,31 +43,40 @@ type podClock struct {
 
 // advance returns the clocks as they are after this snapshot.
 func (c clocks) advance(snapshot Snapshot, all results) clocks {
-	next := clocks{resumed: c.resumed, sighted: c.sighted, pods: map[config.Key]podClock{}}
-	next.blind, next.stopped = all.some(func(r result) bool { return r.unseen }), unplaceable(snapshot, all)
+	now, taint := snapshot.Now, passingTaint(snapshot.Node)
+	next := clocks{restarted: c.restarted, sighted: c.sighted, attainable: map[string]bool{}, pods: map[config.Key]podClock{}}
+	replacing := false
 	for _, r := range all {
-		if s := r.subject; s != nil && s.Known && !r.skipped {
-			before, seen := c.pods[s.Key]
-			next.pods[s.Key] = before.advance(s, seen, snapshot.Now)
-			next.stopped = next.stopped || s.beingReplaced()
-			// A replacement can come and start between two decisions.
-			if seen && s.pod != nil && s.pod.Origin != nil && s.pod.UID != before.uid {
-				next.resumed = snapshot.Now
-			}
+		if r.skipped || r.Reason == NodeStarting || r.Reason == NodeUnreachable {
+			continue
+		}
+		s := r.subject
+		next.attainable[r.Subject] = s == nil || !s.Known || s.meant()
+		if was, had := c.attainable[r.Subject]; c.attainable != nil && (!had || !was && next.attainable[r.Subject]) {
+			next.restarted = now
+		}
+		if s == nil || !s.Known {
+			continue
+		}
+		before, seen := c.pods[s.Key]
+		next.pods[s.Key], replacing = before.advance(s, seen, now), replacing || s.beingReplaced()
+		// A replacement can come and start between two decisions.
+		if seen && s.pod != nil && s.pod.Origin != nil && s.pod.UID != before.uid {
+			next.restarted = now
 		}
 	}
-	if c.stopped && !next.stopped {
-		next.resumed = snapshot.Now
+
+	unplaceable := taint != "" && all.some(result.absent)
+	if next.stopped = replacing || unplaceable || labelsMayCome(snapshot, all); c.stopped && !next.stopped {
+		next.restarted = now
 	}
-	if c.blind && !next.blind {
-		next.sighted = snapshot.Now
+	if next.blind = all.some(func(r result) bool { return r.unseen }); c.blind && !next.blind {
+		next.sighted = now
+	}
+	if unplaceable && !replacing && slices.Contains(networkTaints, taint) {
+		next.awaitsNetwork = cmp.Or(c.awaitsNetwork, now)
 	}
 	return next
-}
-
-// unplaceable reports whether the node's own state keeps a pod off it, or hides which pods it needs.
-func unplaceable(snapshot Snapshot, all results) bool {
-	return passingTaint(snapshot.Node) != "" && (all.some(result.absent) || labelsMatter(snapshot, all))
 }
 
 func (c podClock) advance(s *subject, seen bool, now time.Time) podClock {
@@ -87,45 +102,61 @@ func (c podClock) advance(s *subject, seen bool, now time.Time) podClock {
 
 // deadline is zero while no clock runs.
 func (c clocks) deadline(snapshot Snapshot, all results) time.Time {
-	node := snapshot.Node
 	scheduling, readiness := timeouts(snapshot)
-	gated := view.Latest(view.EndOfSecond(node.CreationTimestamp.Time), node.TaintedLate[snapshot.Gate.Taint.Key], snapshot.RulesSince, c.resumed)
-	// We placed no pod before this.
-	able := view.Latest(snapshot.Began, c.sighted)
-
-	required, started, unstarted := gated, time.Time{}, false
-	var absent []time.Time
-	for _, r := range all {
-		s := r.subject
-		if s == nil || r.skipped {
-			continue
-		}
-		pod := c.pods[s.Key]
-		required = view.Latest(required, s.Since)
-		switch {
-		case s.Known && r.absent() && !s.hasReplacement():
-			absent = append(absent, view.Latest(gated, able, s.Since, pod.lost))
-		case !pod.placed || pod.started.IsZero():
-			unstarted = true
-		default:
-			started = view.Latest(started, pod.started)
-		}
-	}
-
-	// Pods that are recreated cannot put the deadline off for ever.
-	last := view.Latest(required, able).Add(scheduling + readiness)
 	switch {
-	case c.stopped && unplaceable(snapshot, all) && slices.Contains(networkTaints, passingTaint(node)):
-		return view.Latest(required, able).Add(max(scheduling, networkWait))
+	case !c.awaitsNetwork.IsZero():
+		return c.awaitsNetwork.Add(max(scheduling, networkWait))
 	case c.stopped:
 		return time.Time{}
-	case len(absent) > 0:
-		return sooner(last, slices.MinFunc(absent, time.Time.Compare).Add(scheduling))
-	case unstarted:
-		return last
-	default:
-		return sooner(last, view.Latest(required, started).Add(readiness))
 	}
+	var awaited results
+	required := c.gated(snapshot)
+	for _, r := range all {
+		if r.subject != nil && !r.skipped {
+			awaited, required = append(awaited, r), view.Latest(required, r.subject.Since)
+		}
+	}
+	// Pods that are recreated cannot put the deadline off for ever.
+	last := view.Latest(required, c.able(snapshot)).Add(scheduling + readiness)
+	if start := c.schedulingStart(snapshot, awaited); !start.IsZero() {
+		return sooner(last, start.Add(scheduling))
+	}
+	if start := c.readinessStart(required, awaited); !start.IsZero() {
+		return sooner(last, start.Add(readiness))
+	}
+	return last
+}
+
+// gated is the earliest start of any clock.
+func (c clocks) gated(snapshot Snapshot) time.Time {
+	node := snapshot.Node
+	return view.Latest(view.EndOfSecond(node.CreationTimestamp.Time), node.TaintedLate[snapshot.Gate.Taint.Key], snapshot.RulesSince, c.restarted)
+}
+
+// able is since when the controller has been able to place pods.
+func (c clocks) able(snapshot Snapshot) time.Time { return view.Latest(snapshot.Began, c.sighted) }
+
+// schedulingStart is since when some pod has been absent that could have been placed, or zero.
+func (c clocks) schedulingStart(snapshot Snapshot, awaited results) (start time.Time) {
+	for _, r := range awaited {
+		if s := r.subject; s.Known && r.absent() && !s.hasReplacement() {
+			start = sooner(start, view.Latest(c.gated(snapshot), c.able(snapshot), s.Since, c.pods[s.Key].lost))
+		}
+	}
+	return start
+}
+
+// readinessStart is since when every pod has been running, or zero if one is not.
+func (c clocks) readinessStart(required time.Time, awaited results) time.Time {
+	start := required
+	for _, r := range awaited {
+		pod := c.pods[r.subject.Key]
+		if !pod.placed || pod.started.IsZero() {
+			return time.Time{}
+		}
+		start = view.Latest(start, pod.started)
+	}
+	return start
 }
 
 // timeouts are the longest of the rules that match the node, or the gate's own where no such rule sets one.

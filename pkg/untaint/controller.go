@@ -76,6 +76,13 @@ func (c *Controller) Watch(ctx context.Context) {
 
 // InputChanged must be called after a new input has been accepted, and when a bypass has changed.
 func (c *Controller) InputChanged() {
+	c.mu.Lock()
+	c.stored = ""
+	c.mu.Unlock()
+	c.syncAll()
+}
+
+func (c *Controller) syncAll() {
 	nodes := c.scope.Caches.Nodes.List()
 	// The order decides which nodes get the slots for gating again.
 	slices.SortFunc(nodes, func(a, b *view.Node) int { return cmp.Compare(a.Name, b.Name) })
@@ -105,7 +112,7 @@ func (c *Controller) NamespaceChanged(string) {
 	c.mu.Lock()
 	var stored []byte
 	if current := c.scope.State.Get(); current.Accepted != nil {
-		stored = fmt.Append(stored, InForce(current).Regate.On())
+		stored = fmt.Append(stored, InForce(current).Regate.On(), c.scope.Caches.CSINodesSynced())
 		for _, required := range Awaited(current) {
 			sighting := c.scope.sight(required)
 			stored = fmt.Append(stored, required.Key, sighting.Synced, sighting.Denial)
@@ -118,7 +125,7 @@ func (c *Controller) NamespaceChanged(string) {
 	c.stored = string(stored)
 	c.mu.Unlock()
 	if changed {
-		c.InputChanged()
+		c.syncAll()
 	}
 }
 

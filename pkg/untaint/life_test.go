@@ -48,6 +48,12 @@ func TestANodesLife(t *testing.T) {
 			}
 		}
 	}
+	gpuRule := func(s *scene) {
+		s.Gate.Rules = []config.Rule{{Resources: []corev1.ResourceName{"gpu"}}}
+		if err := s.Gate.Rules[0].Nodes.UnmarshalText([]byte("gpu")); err != nil {
+			t.Fatal(err)
+		}
+	}
 	reboot := func(s *scene) {
 		s.Node.Status.NodeInfo.BootID, s.Node.Reboot, s.Node.AliveSince = "second", view.Reboot{Seen: s.Now, Written: s.Now}, joined
 		s.pod.Reported = joined
@@ -57,10 +63,21 @@ func TestANodesLife(t *testing.T) {
 			{2, all(missing, tainted("node.cloudprovider.kubernetes.io/uninitialized")), untaint.NodeStarting, noClock},
 			{60, onlyGated, untaint.PodMissing, 65},
 		},
-		"the network may be waiting for the gate": {{2, all(missing, tainted(corev1.TaintNodeNotReady)), untaint.NodeStarting, 10}, {9, onlyGated, untaint.PodMissing, 14}},
-		"a pod that tolerates a booting node":     {{2, all(unready, tainted(corev1.TaintNodeNotReady)), untaint.NodeStarting, 11}},
-		"the controller was away":                 {{60, all(missing, func(s *scene) { s.Began = s.Now }), untaint.PodMissing, 65}},
-		"a restart keeps the readiness clock":     {{8, all(unready, func(s *scene) { s.Began = s.Now }), untaint.PodNotReady, 11}},
+		"the network may be waiting for the gate": {{2, all(missing, tainted(corev1.TaintNodeNotReady)), untaint.NodeStarting, 12}, {9, onlyGated, untaint.PodMissing, 14}},
+		"the network's wait starts after the cloud provider's": {
+			{2, all(missing, tainted(corev1.TaintNodeNotReady), tainted("karpenter.sh/unregistered")), untaint.NodeStarting, noClock},
+			{15, func(s *scene) { s.Node.Spec.Taints = s.Node.Spec.Taints[:2] }, untaint.NodeStarting, 25},
+		},
+		"NotReady for a moment":                            {{2, all(unready, gpuRule), untaint.PodNotReady, 11}, {10, tainted(corev1.TaintNodeNotReady), untaint.NodeStarting, 11}},
+		"labels are not waited for long without a network": {{1, all(gpuRule, tainted(corev1.TaintNodeNotReady)), untaint.NodeStarting, noClock}, {2, nothing, "", noClock}},
+		"a label brings a rule late":                       {{2, all(unready, gpuRule), untaint.PodNotReady, 11}, {9, func(s *scene) { s.Node.Labels = map[string]string{"gpu": "yes"} }, untaint.PodNotReady, 19}},
+		"a DaemonSet selects the node late": {
+			{2, (*scene).exclude, untaint.NodeIneligible, 5},
+			{4, func(s *scene) { s.Node.Labels = map[string]string{"os": "other"} }, untaint.PodMissing, 9},
+		},
+		"a pod that tolerates a booting node": {{2, all(unready, tainted(corev1.TaintNodeNotReady)), untaint.NodeStarting, 11}},
+		"the controller was away":             {{60, all(missing, func(s *scene) { s.Began = s.Now }), untaint.PodMissing, 65}},
+		"a restart keeps the readiness clock": {{8, all(unready, func(s *scene) { s.Began = s.Now }), untaint.PodNotReady, 11}},
 		"a namespace was closed to us": {
 			{2, func(s *scene) { s.set.Known = false }, untaint.DaemonSetUnknown, 15},
 			{60, all(missing, func(s *scene) { s.set.Known = true }), untaint.PodMissing, 65},

@@ -117,13 +117,14 @@ func (o *opener) judge(ctx context.Context, node *view.Node, n *gatedNode, touch
 	o.announce(ctx, node, n)
 	if !d.Open {
 		n.due, n.refusal = time.Time{}, ""
-		o.queue.wakeAt(node.Name, d.Deadline, snapshot.Now)
-		o.queue.wakeAt(node.Name, catchUp(node), snapshot.Now)
+		for _, at := range []time.Time{d.Deadline, catchUp(node), labelsDue(node)} {
+			o.queue.wakeAt(node.Name, at, snapshot.Now)
+		}
 		return true, nil
 	}
 
 	n.due = cmp.Or(n.due, touched)
-	err := remove(ctx, o.Client, snapshot.Gate, &node.Node, d.Cause == CauseBypass)
+	err := remove(ctx, o.Client, snapshot.Gate, &node.Node, node.Marks, d.Cause == CauseBypass)
 	switch {
 	case err == nil:
 		n.opened = node.ResourceVersion

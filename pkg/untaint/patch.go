@@ -10,7 +10,6 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/kubernetes"
 
-	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/patch"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
@@ -19,17 +18,21 @@ import (
 // Remove takes the gate off a node, and notes the node's boot ID on it. Taints are replaced
 // as one list, so the patch fails with a conflict unless the node is still as it was read.
 func Remove(ctx context.Context, client kubernetes.Interface, gate config.Gate, node *corev1.Node) error {
-	return remove(ctx, client, gate, node, false)
+	return remove(ctx, client, gate, node, view.MarksOf(node), false)
 }
 
 // Force is [Remove] by a person's wish: the node is not gated again until its required pods have been Ready.
 // It can be given a node that is open.
 func Force(ctx context.Context, client kubernetes.Interface, gate config.Gate, node *corev1.Node) error {
-	return remove(ctx, client, gate, node, true)
+	return remove(ctx, client, gate, node, view.MarksOf(node), true)
 }
 
-func remove(ctx context.Context, client kubernetes.Interface, gate config.Gate, node *corev1.Node, forced bool) error {
-	marks := view.Marks{BootID: node.Status.NodeInfo.BootID, Taint: node.Annotations[names.RemovedTaint], Suspended: forced}
+func remove(ctx context.Context, client kubernetes.Interface, gate config.Gate, node *corev1.Node, had view.Marks, forced bool) error {
+	marks := view.Marks{BootID: node.Status.NodeInfo.BootID, Taint: had.Taint, Suspended: forced}
+	// A node that is forced open has not passed in this boot, so its pods' status from an earlier one must still not count.
+	if forced && had.BootID != "" {
+		marks.BootID = had.BootID
+	}
 	if i := slices.IndexFunc(node.Spec.Taints, gate.Is); i >= 0 {
 		marks.Taint = gate.Taint.Key + "=" + node.Spec.Taints[i].Value
 	}

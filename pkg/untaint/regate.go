@@ -27,25 +27,25 @@ type Spared string
 
 // The reasons to spare a node.
 const (
-	sparedOff       Spared = "RegateOff"
-	sparedDryRun    Spared = "DryRun"
-	sparedBypass    Spared = "Bypass"
-	sparedByHand    Spared = "OpenedByHand"
-	sparedRollout   Spared = "Rollout"
-	sparedLockedOut Spared = "WouldNotReopen"
-	sparedLimit     Spared = "MaxNodes"
-	sparedRefused   Spared = "Refused"
+	SparedOff       Spared = "RegateOff"
+	SparedDryRun    Spared = "DryRun"
+	SparedBypass    Spared = "Bypass"
+	SparedByHand    Spared = "OpenedByHand"
+	SparedRollout   Spared = "Rollout"
+	SparedLockedOut Spared = "WouldNotReopen"
+	SparedLimit     Spared = "MaxNodes"
+	SparedRefused   Spared = "Refused"
 )
 
 var sparedMeanings = map[Spared]string{
-	sparedOff:       "gate.regate.afterUnready is not in force",
-	sparedDryRun:    "gate.dryRun is set",
-	sparedBypass:    "the gate is bypassed",
-	sparedByHand:    "a person opened it, which holds until its required pods are Ready",
-	sparedRollout:   "a rollout of ours has replaced the pod, or is under way",
-	sparedLockedOut: "it could not open again, as a required DaemonSet cannot be read, or could not place a pod there",
-	sparedLimit:     "gate.regate.maxNodes nodes are gated already",
-	sparedRefused:   "the apiserver refuses the taint; set allowRegate in the chart",
+	SparedOff:       "gate.regate.afterUnready is not in force",
+	SparedDryRun:    "gate.dryRun is set",
+	SparedBypass:    "the gate is bypassed",
+	SparedByHand:    "a person opened it, which holds until its required pods are Ready",
+	SparedRollout:   "a rollout of ours has replaced the pod, or is under way",
+	SparedLockedOut: "it could not open again, as a required DaemonSet is missing, cannot be read, or could not place a pod there",
+	SparedLimit:     "gate.regate.maxNodes nodes are gated already",
+	SparedRefused:   "the apiserver refuses the taint; set allowRegate in the chart",
 }
 
 // Meaning says it in words.
@@ -61,6 +61,10 @@ type downtime struct {
 	// replaced is set once the node has had a pod that we put in place of another, and that has not
 	// been Ready. That pod may not last: after a late hand-over the built-in controller's can stay instead.
 	replaced bool
+}
+
+func (d downtime) byRollout(failure result) bool {
+	return d.replaced || failure.subject != nil && failure.subject.inRollout()
 }
 
 // review is where an open node stands.
@@ -88,8 +92,13 @@ func reviewOpen(snapshot Snapshot, down map[string]downtime) review {
 	}
 	node, settings := snapshot.Node, snapshot.Gate.Regate
 	passedEarlierBoot := hasRebooted(node) && r.marks.BootID != "" && r.marks.BootID != node.Status.NodeInfo.BootID
-	if first := all.first(); settings.AfterReboot && passedEarlierBoot && first != nil && !node.Silent {
-		r.note(snapshot, *first, follow(*first).since, view.AfterReboot, spares(snapshot, all, r.marks))
+	if first := all.first(); settings.AfterReboot && passedEarlierBoot && first != nil && !node.Silent && !snapshot.loading() {
+		d, spared := follow(*first), spares(snapshot, all, r.marks)
+		// A reboot that we did not see may be long past, and no cause of this failure.
+		if spared == "" && node.Reboot.Seen.IsZero() && !node.Dead && d.byRollout(*first) {
+			spared = SparedRollout
+		}
+		r.note(snapshot, *first, d.since, view.AfterReboot, spared)
 	}
 	// Kubernetes keeps pods off a node that is not Ready, and its pods' status says little.
 	if node.Dead {
@@ -98,7 +107,7 @@ func reviewOpen(snapshot Snapshot, down map[string]downtime) review {
 	_, readiness := timeouts(snapshot)
 	long := cmp.Or(settings.AfterUnready.Duration, readiness)
 	for _, failure := range all {
-		if s := failure.subject; s == nil || !failure.fails() || !s.meant() {
+		if s := failure.subject; s == nil || !failure.fails() || !s.meant() && failure.Reason != DaemonSetMissing {
 			continue
 		}
 		d := follow(failure)
@@ -109,9 +118,9 @@ func reviewOpen(snapshot Snapshot, down map[string]downtime) review {
 		spared := spares(snapshot, all, r.marks)
 		switch {
 		case !regates(settings, view.AfterUnready):
-			spared = sparedOff
-		case spared == "" && (d.replaced || failure.subject.inRollout()):
-			spared = sparedRollout
+			spared = SparedOff
+		case spared == "" && d.byRollout(failure):
+			spared = SparedRollout
 		}
 		r.note(snapshot, failure, d.since, view.AfterUnready, spared)
 	}
@@ -139,8 +148,8 @@ func marksWhileOpen(snapshot Snapshot, all results) view.Marks {
 		marks.Suspended, marks.BootID = false, boot
 	}
 	// A node that passes every check needs no gate for this boot, whether or not it ever had one.
-	if snapshot.Gate.Regate.AfterReboot && len(all) > 0 && all.first() == nil {
-		marks.BootID = boot
+	if (marks.BootID != "" || snapshot.Gate.Regate.AfterReboot && len(all) > 0) && all.first() == nil {
+		marks.BootID = cmp.Or(boot, marks.BootID)
 	}
 	return marks
 }
@@ -149,13 +158,13 @@ func marksWhileOpen(snapshot Snapshot, all results) view.Marks {
 func spares(snapshot Snapshot, all results, marks view.Marks) Spared {
 	switch taint := gateFor(snapshot.Gate, marks); {
 	case snapshot.Gate.DryRun:
-		return sparedDryRun
+		return SparedDryRun
 	case snapshot.bypassed():
-		return sparedBypass
+		return SparedBypass
 	case marks.Suspended:
-		return sparedByHand
+		return SparedByHand
 	case all.some(func(r result) bool { return r.subject != nil && !r.skipped && r.subject.lockedOutBy(taint) }):
-		return sparedLockedOut
+		return SparedLockedOut
 	default:
 		return ""
 	}

@@ -84,7 +84,7 @@ func (r *regater) judge(ctx context.Context, node *view.Node, before openNode) (
 		n.refusal = before.refusal
 		err = r.regate(ctx, snapshot, review, &n)
 	case review.marks != node.Marks && !snapshot.Gate.DryRun:
-		err = patchNode(ctx, r.Client, &node.Node, node.Spec.Taints, review.marks)
+		err = r.mark(ctx, node, review.marks)
 	}
 	r.queue.wakeAt(node.Name, review.due, snapshot.Now)
 	if hasRebooted(node) {
@@ -96,13 +96,24 @@ func (r *regater) judge(ctx context.Context, node *view.Node, before openNode) (
 	return n, err
 }
 
+// mark is not tried again after a refusal until the node or its pods change.
+func (r *regater) mark(ctx context.Context, node *view.Node, marks view.Marks) error {
+	err := patchNode(ctx, r.Client, &node.Node, node.Spec.Taints, marks)
+	if refused(err) {
+		r.event(ctx, node, corev1.EventTypeWarning, "RegateRefused", "Cannot annotate the node: "+view.Line(err.Error()))
+		return nil
+	}
+	return err
+}
+
 // retry is when to look at a spared node again, or zero. No event of its own tells it that a slot is
-// free, or that a rollout or a bypass has ended. The longer it has waited, the less the next seconds matter.
+// free, that a rollout or a bypass has ended, or that a policy has changed.
+// The longer it has waited, the less the next seconds matter.
 func (o *Outage) retry(snapshot Snapshot) time.Time {
 	switch o.Spared {
-	case sparedBypass:
+	case SparedBypass:
 		return snapshot.BypassEnd
-	case sparedLimit, sparedRollout:
+	case SparedLimit, SparedRollout, SparedRefused:
 		return snapshot.Now.Add(min(max(snapshot.Now.Sub(o.Since)/60, 5*time.Second), time.Minute))
 	default:
 		return time.Time{}
@@ -117,7 +128,10 @@ func (r *regater) regate(ctx context.Context, snapshot Snapshot, review review, 
 		r.event(ctx, node, corev1.EventTypeWarning, "RegateLimitReached", fmt.Sprintf("Not gating this node or any other again, as gate.regate.maxNodes allows %d; %s", limit, account))
 		fallthrough
 	case tooMany:
-		n.outage.Spared = sparedLimit
+		n.outage.Spared = SparedLimit
+		return nil
+	case justRefused:
+		n.outage.Spared = SparedRefused
 		return nil
 	case granted:
 	}
@@ -134,12 +148,13 @@ func (r *regater) regate(ctx context.Context, snapshot Snapshot, review review, 
 		r.event(ctx, node, corev1.EventTypeWarning, "GateClosed", "Gated the node again, as "+why+"; "+account)
 		*n = openNode{}
 	case refused(err):
-		r.slots.giveBack(node)
-		n.outage.Spared = sparedRefused
+		r.slots.refuse(node)
+		n.outage.Spared = SparedRefused
 		if refusal := view.Line(err.Error()); refusal != n.refusal {
 			n.refusal = refusal
 			r.event(ctx, node, corev1.EventTypeWarning, "RegateRefused", refusal)
 		}
+		return nil
 	case apierrors.IsNotFound(err):
 		*n = openNode{}
 	}

@@ -72,7 +72,8 @@ func (c *Controller) Publish(ctx context.Context) {
 		sleep(ctx, settle)
 		r := c.report()
 		for key, denial := range r.Unreadable {
-			if told[key] != denial {
+			// The owner of one of our own DaemonSets says so itself.
+			if _, ours := c.scope.State.Get().Input().Find(key); !ours && told[key] != denial {
 				klog.FromContext(ctx).Error(errors.New(denial), "The gate cannot read a DaemonSet that it waits for", "daemonSet", key.String())
 			}
 		}

@@ -78,6 +78,7 @@ func (s *scope) gather(current *state.State, node *view.Node) Snapshot {
 		Now: time.Now(), Gate: InForce(current), Node: node, CSINode: s.Caches.CSINode(node.Name), Required: Awaited(current),
 		Began: s.began, RulesSince: current.Accepted.RulesSince, BypassEnd: s.State.BypassEnd(),
 	}
+	snapshot.DriversLoading = len(snapshot.Gate.Drivers()) > 0 && !s.Caches.CSINodesSynced()
 	for i := range snapshot.Required {
 		required := &snapshot.Required[i]
 		sighting := s.sight(*required)

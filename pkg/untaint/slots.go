@@ -2,6 +2,7 @@ package untaint
 
 import (
 	"sync"
+	"time"
 
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/caches"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
@@ -18,20 +19,28 @@ type slots struct {
 	// cache shows any later version, the patch has landed or never will, and the marks say which.
 	taken map[string]string
 	full  bool
+	// refusedAt is when the apiserver last refused a taint. It most likely refuses them all, so we ask for one node at a time.
+	refusedAt time.Time
 }
 
 type answer int
 
 const (
 	granted answer = iota
-	// firstTooMany is the first refusal since a slot was last granted.
+	// firstTooMany is the first node too many since a slot was last granted.
 	firstTooMany
 	tooMany
+	justRefused
 )
+
+const askAgain = 2 * time.Second
 
 func (s *slots) take(gate config.Gate, node *view.Node, limit int) answer {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	if time.Since(s.refusedAt) < askAgain {
+		return justRefused
+	}
 	used := 0
 	for name, version := range s.taken {
 		switch cached := s.caches.Nodes.Get("", name); {
@@ -58,9 +67,10 @@ func (s *slots) take(gate config.Gate, node *view.Node, limit int) answer {
 	}
 }
 
-// giveBack is for a patch that certainly has not landed.
-func (s *slots) giveBack(node *view.Node) {
+// refuse gives back the slot of a node whose patch the apiserver has refused.
+func (s *slots) refuse(node *view.Node) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.taken, node.Name)
+	s.refusedAt = time.Now()
 }

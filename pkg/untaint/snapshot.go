@@ -1,6 +1,7 @@
 package untaint
 
 import (
+	"slices"
 	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
@@ -19,6 +20,8 @@ type Snapshot struct {
 	Gate    config.Gate
 	Node    *view.Node
 	CSINode *view.CSINode // nil if there is none
+	// DriversLoading is set until the CSINodes have been listed.
+	DriversLoading bool
 	// Required has each DaemonSet that every node waits for, and each that a rule names.
 	Required []Required
 	// RemovalRefused is the apiserver's answer, if it refused the last removal.
@@ -30,6 +33,11 @@ type Snapshot struct {
 	BypassEnd time.Time
 	// Previous is the last decision since the node was gated, or nil.
 	Previous *Decision
+}
+
+// loading reports whether a check may fail only because our caches are still filling.
+func (s Snapshot) loading() bool {
+	return s.DriversLoading || slices.ContainsFunc(s.Required, func(r Required) bool { return r.Loading })
 }
 
 func (s Snapshot) bypassed() bool { return s.Now.Before(s.BypassEnd) }

@@ -208,6 +208,10 @@ func TestANodeThatCouldNotOpenAgainIsNotGated(t *testing.T) {
 	e.roll("gate: {regate: {afterUnready: 1s}, rules: [{daemonSets: [gpu/plugin]}]}")
 	e.Eventually(e.metric(1, "dsreadiness_unready_open_nodes", "WouldNotReopen"))
 	e.Must(e.gated(false, "node")())
+
+	// The node is shown as well when that DaemonSet is gone.
+	e.deleteForeign("plugin", metav1.DeletePropagationBackground)
+	e.Eventually(func() error { return contains(e.cli("status"), "WouldNotReopen  DaemonSetMissing") })
 }
 
 func TestRegatingNeedsTheChartsSwitch(t *testing.T) {
@@ -252,4 +256,19 @@ func TestOpeningByHandSuspendsRegating(t *testing.T) {
 	})
 	e.scripted(tc.NotReady, everyPod)
 	e.Eventually(e.metric(2, "dsreadiness_regated_nodes"))
+}
+
+func TestOpeningByHandAfterAReboot(t *testing.T) {
+	e := beside(t).allowRegate()
+	e.roll("gate: {regate: {afterReboot: true, afterUnready: 1s}}", agent("1"))
+	e.openFleet(1)
+	e.Reboot("node-1")
+	e.held("node-1", "PodNotReported")
+	e.cli("gate", "open", "node-1")
+	spared := func(reason string) func() error {
+		return func() error { return contains(e.cli("explain", "node-1"), "is open", reason, "a person opened it") }
+	}
+	e.Eventually(spared("PodNotReported"))
+	e.scripted(tc.NotReady, everyPod)
+	e.Eventually(spared("PodNotReady"))
 }

@@ -116,7 +116,7 @@ func (w *world) mayTimeOut(n *node) bool {
 		return true
 	// The network plugin may be waiting for the gate.
 	case n.has(notReady.Key):
-		return time.Since(n.gatedAt) >= 10*time.Minute
+		return !n.has(uninitialized.Key) && min(time.Since(n.gatedAt), time.Since(n.startedAt)) >= 10*time.Minute
 	default:
 		return !n.has(uninitialized.Key) && time.Since(n.startedAt) >= scheduling && time.Since(w.controllerSince) >= scheduling
 	}

@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -9,21 +8,14 @@ import (
 	"time"
 
 	"github.com/spf13/cobra"
-	authenticationv1 "k8s.io/api/authentication/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/duration"
-	"k8s.io/apimachinery/pkg/util/wait"
-	"k8s.io/client-go/kubernetes"
-	"k8s.io/client-go/util/retry"
-	"k8s.io/client-go/util/workqueue"
 
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/patch"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
-	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
-	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/untaint"
 )
 
 func gateCommand(s *session) *cobra.Command {
@@ -145,8 +137,12 @@ func (s *session) openGates(ctx context.Context, named []string, selector string
 		return fmt.Errorf("no node matches the selector %q; see `kubectl get nodes --show-labels`", selector)
 	}
 	gate := s.lastGate(ctx, inst)
-	// Open nodes are marked too, or they would be gated in place of those that we open.
-	result, err := s.force(ctx, gate, nodes, gate.Regate.On(), "by `gate open`"+s.asUser(ctx))
+	by := "by `gate open`" + s.asUser(ctx)
+	outcomes := map[string]forced{}
+	s.force(ctx, gate, gatedAmong(gate, nodes), by, outcomes)
+	// Open nodes whose pods are down are marked too, or they would be gated in place of those.
+	s.force(ctx, gate, s.atRisk(ctx, inst, gate, nodes), by, outcomes)
+	result, err := s.summarize(ctx, gate, nodes, outcomes)
 	result.Warnings = strandedWarnings(inst, nodes)
 	return errors.Join(append(failures, err, s.print(result))...)
 }
@@ -174,97 +170,17 @@ func (s *session) bypass(ctx context.Context, length time.Duration) error {
 	user := s.asUser(ctx)
 	configMap := corev1.ObjectReference{APIVersion: "v1", Kind: "ConfigMap", Namespace: s.key.Namespace, Name: s.key.Name, UID: inst.uid()}
 	if length == 0 {
-		s.remarkLostEvents(s.leaveEvent(ctx, configMap, "GateBypassEnded", "The bypass was ended"+user))
+		s.remarkLostEvent(s.leaveEvent(ctx, configMap, "GateBypassEnded", "The bypass was ended"+user))
 		return s.print(bypassEnded{Ended: true})
 	}
-	s.remarkLostEvents(s.leaveEvent(ctx, configMap, "GateBypassed", fmt.Sprintf("The gate is bypassed for %s%s", duration.HumanDuration(length), user)))
+	s.remarkLostEvent(s.leaveEvent(ctx, configMap, "GateBypassed", fmt.Sprintf("The gate is bypassed for %s%s", duration.HumanDuration(length), user)))
 
 	// A controller does this too, but none may be running.
-	result, err := s.force(ctx, inst.Accepted.Gate, nodes, false, "by `gate bypass`"+user)
+	gate, outcomes := inst.Accepted.Gate, map[string]forced{}
+	s.force(ctx, gate, gatedAmong(gate, nodes), "by `gate bypass`"+user, outcomes)
+	result, err := s.summarize(ctx, gate, nodes, outcomes)
 	if result.BypassUntil = until; s.noLeader(ctx) {
 		result.Warnings = append(result.Warnings, "no controller holds the Lease, so nodes that join stay gated; open them with `gate open --all`")
 	}
 	return errors.Join(listErr, err, s.print(result))
-}
-
-// force opens the gated nodes, and then marks the open ones if asked to. One failure stops no other node.
-func (s *session) force(ctx context.Context, gate config.Gate, nodes []*view.Node, markOpen bool, by string) (opened, error) {
-	const inFlight = 16
-	wasGated, failures, lostEvents := make([]bool, len(nodes)), make([]error, len(nodes)), make([]error, len(nodes))
-	for _, gated := range []bool{true, false} {
-		workqueue.ParallelizeUntil(ctx, inFlight, len(nodes), func(i int) {
-			node := nodes[i]
-			if gate.Closes(&node.Node) != gated || !gated && !markOpen {
-				return
-			}
-			removed, err := s.patchGate(ctx, gate, node.Name, untaint.Force)
-			// The controller may have been faster, and has left the event then.
-			if wasGated[i], failures[i] = err == nil && (gated || removed), err; removed {
-				about := corev1.ObjectReference{APIVersion: "v1", Kind: "Node", Name: node.Name, UID: node.UID}
-				lostEvents[i] = s.leaveEvent(ctx, about, names.EventOpened, "Removed the gate: "+by)
-			}
-		})
-	}
-	s.remarkLostEvents(lostEvents...)
-	result := opened{Opened: []string{}, Taint: gate.Taint.Key}
-	var failed []string
-	var firstFailure error
-	for i, node := range nodes {
-		switch {
-		case failures[i] != nil:
-			failed, firstFailure = append(failed, node.Name), cmp.Or(firstFailure, failures[i])
-		case wasGated[i]:
-			result.Opened = append(result.Opened, node.Name)
-		default:
-			result.AlreadyOpen++
-		}
-	}
-	if firstFailure != nil {
-		return result, fmt.Errorf("cannot open %s (%s): %w", counted(len(failed), "node"), someOf(failed), firstFailure)
-	}
-	return result, ctx.Err()
-}
-
-// gateWriter is [untaint.Remove] or [untaint.Force].
-type gateWriter func(context.Context, kubernetes.Interface, config.Gate, *corev1.Node) error
-
-// patchGate reports whether it took the gate off the node.
-func (s *session) patchGate(ctx context.Context, gate config.Gate, name string, write gateWriter) (removed bool, err error) {
-	// A node that is starting changes often.
-	conflicts := wait.Backoff{Steps: 10, Duration: 10 * time.Millisecond, Factor: 1.5, Jitter: 1}
-	err = retry.RetryOnConflict(conflicts, func() error {
-		node, err := existing(s.client.CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{}))
-		if err != nil || node == nil {
-			return err
-		}
-		err = write(ctx, s.client, gate, node)
-		removed = err == nil && gate.Closes(node)
-		return err
-	})
-	return removed, err
-}
-
-// asUser is for the end of an event's message. It is empty if the apiserver does not say who we are.
-func (s *session) asUser(ctx context.Context) string {
-	review, err := s.client.AuthenticationV1().SelfSubjectReviews().Create(ctx, &authenticationv1.SelfSubjectReview{}, metav1.CreateOptions{})
-	if err != nil {
-		return ""
-	}
-	return ", as user " + view.Line(review.Status.UserInfo.Username)
-}
-
-// leaveEvent does not use a recorder, which would still be sending when the command exits.
-func (s *session) leaveEvent(ctx context.Context, about corev1.ObjectReference, reason, message string) error {
-	now := metav1.Now()
-	_, err := s.client.CoreV1().Events(cmp.Or(about.Namespace, metav1.NamespaceDefault)).Create(ctx, &corev1.Event{
-		ObjectMeta: metav1.ObjectMeta{GenerateName: about.Name + "-"}, InvolvedObject: about, Source: corev1.EventSource{Component: names.Program},
-		Type: corev1.EventTypeWarning, Reason: reason, Message: message, FirstTimestamp: now, LastTimestamp: now, Count: 1,
-	}, metav1.CreateOptions{})
-	return err
-}
-
-func (s *session) remarkLostEvents(failures ...error) {
-	if err := cmp.Or(failures...); err != nil {
-		s.remark("No event records this: %v", err)
-	}
 }

@@ -28,6 +28,8 @@ type handedBack struct {
 	Opened     []string          `json:"opened,omitempty"`
 	StillGated []string          `json:"stillGated,omitempty"`
 	Taint      string            `json:"taint"`
+
+	gateAlone bool
 }
 
 func (h handedBack) write(p *page) {
@@ -39,6 +41,11 @@ func (h handedBack) write(p *page) {
 	}
 	if len(h.StillGated) > 0 {
 		p.warnings([]string{fmt.Sprintf("the gate is still on %s; `release --open-gates` removes it", counted(len(h.StillGated), "node"))})
+	}
+	if h.gateAlone {
+		p.line("The ConfigMap holds no DaemonSet, and the controller keeps the gate for as long as it runs. To leave, stop")
+		p.line("registering nodes with the taint %s, uninstall the controller, and run `gate open --all`.", h.Taint)
+		return
 	}
 	p.line("Stop registering nodes with the taint %s: nothing will place their pods.", h.Taint)
 }
@@ -68,7 +75,7 @@ func (s *session) release(ctx context.Context, openGates bool) error {
 		return err
 	}
 	gate := s.lastGate(ctx, inst)
-	result := handedBack{Taint: gate.Taint.Key}
+	result := handedBack{Taint: gate.Taint.Key, gateAlone: inst.Accepted != nil && len(keys) == 0}
 	var failures []error
 	if err := s.withdraw(ctx, keys, inst.uid()); err != nil {
 		return err
@@ -86,7 +93,7 @@ func (s *session) release(ctx context.Context, openGates bool) error {
 	_, err = existing(s.client.CoreV1().ConfigMaps(s.key.Namespace).Patch(ctx, names.Parameters(s.key.Name), types.MergePatchType, patch.JSON(stopGating), metav1.PatchOptions{}))
 	nodes, listErr := view.ListNodes(ctx, s.client, metav1.ListOptions{})
 	failures = append(failures, err, listErr)
-	for _, node := range slices.DeleteFunc(nodes, func(n *view.Node) bool { return !gate.Closes(&n.Node) }) {
+	for _, node := range gatedAmong(gate, nodes) {
 		if openGates {
 			_, err = s.patchGate(ctx, gate, node.Name, untaint.Remove)
 			failures = append(failures, err)

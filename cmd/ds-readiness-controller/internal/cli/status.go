@@ -158,16 +158,24 @@ func (s *session) health(ctx context.Context, inst installation) []string {
 	case !inst.current():
 		warnings = append(warnings, "the controller has not read the ConfigMap's latest content")
 	}
-	if s.noLeader(ctx) {
+	switch leads, err := s.leads(ctx); {
+	case apierrors.IsForbidden(err):
+		warnings = append(warnings, "you may not read the Lease, so this cannot tell whether a controller runs, and shows what the last one reported")
+	case !leads:
 		warnings = append(warnings, "no controller holds the Lease, so no gate opens and no rollout moves")
 	}
 	return warnings
 }
 
-// noLeader is false if there is no Lease to read: leader election may be off.
-func (s *session) noLeader(ctx context.Context) bool {
+// leads is also true if the Lease cannot be read: leader election may be off.
+func (s *session) leads(ctx context.Context) (bool, error) {
 	lease, err := s.client.CoordinationV1().Leases(s.key.Namespace).Get(ctx, s.key.Name, metav1.GetOptions{})
-	return err == nil && (ptr.Deref(lease.Spec.HolderIdentity, "") == "" || lease.Spec.RenewTime == nil || time.Since(lease.Spec.RenewTime.Time) > time.Minute)
+	return err != nil || ptr.Deref(lease.Spec.HolderIdentity, "") != "" && lease.Spec.RenewTime != nil && time.Since(lease.Spec.RenewTime.Time) <= time.Minute, err
+}
+
+func (s *session) noLeader(ctx context.Context) bool {
+	leads, _ := s.leads(ctx) // with an error, one may
+	return !leads
 }
 
 func (s *session) rolloutLine(ctx context.Context, inst installation, entry config.DaemonSet, nodes []*view.Node) (rolloutLine, error) {
