@@ -32,8 +32,8 @@ type Accepted struct {
 	RequiredSince map[config.Key]time.Time `json:"requiredSince"`
 	// RulesSince is when the rules last began to ask for something more. It is zero if there are none.
 	RulesSince time.Time `json:"rulesSince,omitzero"`
-	// FormerTaintKey is the key that the gate had before this one, if any.
-	FormerTaintKey string `json:"formerTaintKey,omitempty"`
+	// FormerTaintKeys are the last keys that the gate had before this one.
+	FormerTaintKeys []string `json:"formerTaintKeys,omitempty"`
 }
 
 // Refusal says why some content of the ConfigMap was refused.
@@ -71,10 +71,9 @@ func (s *State) Accept(in *config.Input, cm *corev1.ConfigMap, now time.Time) {
 		}
 	}
 	if last != nil {
-		next.FormerTaintKey = last.FormerTaintKey
-		if last.Gate.Taint.Key != in.Gate.Taint.Key {
-			next.FormerTaintKey = last.Gate.Taint.Key
-		}
+		const kept = 10
+		keys := slices.DeleteFunc(append(slices.Clone(last.FormerTaintKeys), last.Gate.Taint.Key), func(key string) bool { return key == in.Gate.Taint.Key })
+		next.FormerTaintKeys = keys[max(0, len(keys)-kept):]
 	}
 	s.Accepted, s.Refusal = next, nil
 }
@@ -85,9 +84,14 @@ func (a *Accepted) requires(key config.Key) bool {
 	return ds.Required
 }
 
-// Strands reports whether a node has the gate's former taint, which nothing removes.
-func (a *Accepted) Strands(node *corev1.Node) bool {
-	return slices.ContainsFunc(node.Spec.Taints, func(t corev1.Taint) bool { return t.Key == a.FormerTaintKey })
+// FormerGate returns the key of a former gate that a node has, which nothing removes, or "".
+func (a *Accepted) FormerGate(node *corev1.Node) string {
+	for _, taint := range node.Spec.Taints {
+		if slices.Contains(a.FormerTaintKeys, taint.Key) {
+			return taint.Key
+		}
+	}
+	return ""
 }
 
 // Unreleased is the last good input without the DaemonSets that `release` has taken, or nil.

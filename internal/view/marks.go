@@ -18,6 +18,9 @@ type Marks struct {
 	Suspended bool
 }
 
+// Passed reports whether the node has been opened, or has been seen to need no gate.
+func (m Marks) Passed() bool { return m.BootID != "" || m.Taint != "" }
+
 // RegateCause is why an open node is gated again.
 type RegateCause string
 

@@ -1,7 +1,6 @@
 package view
 
 import (
-	"bytes"
 	"maps"
 	"slices"
 	"time"
@@ -74,9 +73,7 @@ func OfNode(node *corev1.Node, previous *Node, now time.Time) *Node {
 	if previous != nil && previous.UID != node.UID {
 		previous = nil
 	}
-	if previous != nil {
-		n.Reboot = rebootOf(node, previous, now)
-	}
+	n.Reboot = rebootOf(node, previous, now)
 	switch {
 	case n.Dead:
 	case previous == nil || previous.Dead:
@@ -117,12 +114,7 @@ func lastTainted(node *corev1.Node, now time.Time) time.Time {
 	if len(node.ManagedFields) == 0 {
 		return now
 	}
-	var written time.Time
-	for _, entry := range node.ManagedFields {
-		if entry.Time != nil && entry.FieldsV1 != nil && bytes.Contains(entry.FieldsV1.GetRawBytes(), []byte(`"f:taints"`)) {
-			written = Latest(written, entry.Time.Time)
-		}
-	}
+	written := lastWrite(node, "f:taints")
 	switch {
 	case !written.After(node.CreationTimestamp.Time):
 		return time.Time{}

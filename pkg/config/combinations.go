@@ -11,7 +11,7 @@ import (
 
 // checkCombinations refuses settings that are each valid and cannot work together.
 func (s setting) checkCombinations(in *Input) {
-	if in.Gate.Taint.Effect == corev1.TaintEffectNoExecute && in.Gate.Placement != PlacementBuiltin {
+	if in.Gate.Taint.Effect == corev1.TaintEffectNoExecute && in.Gate.Placement != PlacementBuiltin && len(in.DaemonSets) > 0 {
 		s.child("gate.taint", nil).refuse(
 			"the built-in controller deletes our pods from a node with a NoExecute taint that the stored template does not tolerate",
 			"set gate.placement: builtin, or use the effect NoSchedule")

@@ -228,8 +228,20 @@ func syntaxProblem(doc Document, err error) Problem {
 
 // lineOf returns the line of a field, or of the nearest field around it.
 func (d Document) lineOf(field string) int {
+	_, line := d.find(field)
+	return line
+}
+
+// hasTag reports whether a field's value starts with a single !, which YAML takes for a tag and drops.
+func (d Document) hasTag(field string) bool {
+	node, _ := d.find(field)
+	return node != nil && node.Style&yamlv3.TaggedStyle != 0 && !strings.HasPrefix(node.Tag, "!!")
+}
+
+// find returns a field's value, or nil, and the line for [Document.lineOf].
+func (d Document) find(field string) (*yamlv3.Node, int) {
 	if d.tree == nil || len(d.tree.Content) == 0 {
-		return 0
+		return nil, 0
 	}
 	node := d.tree.Content[0]
 	line := node.Line
@@ -255,7 +267,7 @@ func (d Document) lineOf(field string) int {
 		}
 		node = next
 	}
-	return d.offset + line
+	return node, d.offset + line
 }
 
 // subtree returns the tree under a key of the document's top level.

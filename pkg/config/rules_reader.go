@@ -3,6 +3,7 @@ package config
 import (
 	"encoding/json"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -28,15 +29,32 @@ func (s setting) readRules(in *Input) {
 			"schedulingTimeout": duration(&rule.SchedulingTimeout, time.Second),
 			"readinessTimeout":  duration(&rule.ReadinessTimeout, time.Second),
 		})
-		switch {
-		case len(s.r.problems) > problems:
-		case rule.Nodes.IsZero() && entry.entries()["nodes"] != nil:
-			// YAML takes an unquoted `!label` for a tag on an empty value, which would match every node.
-			entry.child("nodes", nil).refuse("the selector is empty", "put a selector that starts with ! in quotes, or remove the field to match every node")
-		case !rule.Waits() && rule.SchedulingTimeout.Duration+rule.ReadinessTimeout.Duration == 0:
-			entry.refuse("this rule asks for nothing", "add daemonSets, anyOf, csiDrivers, conditions, resources or a timeout to it, or remove it")
+		if len(s.r.problems) == problems {
+			entry.checkRule(rule)
 		}
 		in.Gate.Rules = append(in.Gate.Rules, rule)
+	}
+}
+
+// checkRule refuses a rule that would ask for less than it seems to, as when a file is cut short.
+func (s setting) checkRule(rule Rule) {
+	entries, nodes := s.entries(), s.child("nodes", nil)
+	switch {
+	case s.doc.hasTag(nodes.path):
+		nodes.refuse("YAML drops a word that starts with !", "put the selector in quotes")
+		return
+	case rule.Nodes.IsZero() && entries["nodes"] != nil:
+		nodes.refuse("the selector is empty", "write one, or remove the field to match every node")
+		return
+	}
+	for _, name := range slices.Sorted(maps.Keys(entries)) {
+		if string(entries[name]) == "null" {
+			s.child(name, nil).refuse("this field has no value", "give it one, or remove it")
+			return
+		}
+	}
+	if !rule.Waits() && rule.SchedulingTimeout.Duration+rule.ReadinessTimeout.Duration == 0 {
+		s.refuse("this rule asks for nothing", "add daemonSets, anyOf, csiDrivers, conditions, resources or a timeout to it, or remove it")
 	}
 }
 

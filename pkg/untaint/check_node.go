@@ -61,7 +61,7 @@ func labelsDue(node *view.Node) time.Time { return node.CreationTimestamp.Add(la
 func labelsMayCome(snapshot Snapshot, checked results) bool {
 	node := snapshot.Node
 	starting := slices.ContainsFunc(node.Spec.Taints, func(t corev1.Taint) bool {
-		return slices.Contains(labellingTaints, t.Key) || slices.Contains(networkTaints, t.Key) && snapshot.Now.Before(labelsDue(node))
+		return slices.Contains(labellingTaints, t.Key) || slices.Contains(networkTaints, t.Key) && !node.Marks.Passed() && snapshot.Now.Before(labelsDue(node))
 	})
 	unmatched := func(r config.Rule) bool { return r.Waits() && !r.Nodes.Matches(node.Labels) }
 	return starting && (checked.some(func(r result) bool { return r.skipped }) || slices.ContainsFunc(snapshot.Gate.Rules, unmatched))

@@ -45,6 +45,10 @@ type podClock struct {
 func (c clocks) advance(snapshot Snapshot, all results) clocks {
 	now, taint := snapshot.Now, passingTaint(snapshot.Node)
 	next := clocks{restarted: c.restarted, sighted: c.sighted, attainable: map[string]bool{}, pods: map[config.Key]podClock{}}
+	// We cannot tell whether the last change of the rules gave this node more to wait for.
+	if c.attainable == nil {
+		next.restarted = snapshot.RulesSince
+	}
 	replacing := false
 	for _, r := range all {
 		if r.skipped || r.Reason == NodeStarting || r.Reason == NodeUnreachable {
@@ -130,7 +134,7 @@ func (c clocks) deadline(snapshot Snapshot, all results) time.Time {
 // gated is the earliest start of any clock.
 func (c clocks) gated(snapshot Snapshot) time.Time {
 	node := snapshot.Node
-	return view.Latest(view.EndOfSecond(node.CreationTimestamp.Time), node.TaintedLate[snapshot.Gate.Taint.Key], snapshot.RulesSince, c.restarted)
+	return view.Latest(view.EndOfSecond(node.CreationTimestamp.Time), node.TaintedLate[snapshot.Gate.Taint.Key], c.restarted)
 }
 
 // able is since when the controller has been able to place pods.

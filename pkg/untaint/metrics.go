@@ -110,7 +110,7 @@ func (c census) countTainted() (regated, stranded float64) {
 		if node.Marks.Regated != "" && accepted.Gate.Closes(&node.Node) {
 			regated++
 		}
-		if accepted.Strands(&node.Node) {
+		if accepted.FormerGate(&node.Node) != "" {
 			stranded++
 		}
 	}

@@ -13,6 +13,7 @@ import (
 
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
 )
 
 // opener decides on the gated nodes, and opens them.
@@ -30,6 +31,7 @@ type gatedNode struct {
 	uid types.UID
 	// decision is nil before the first.
 	decision *Decision
+	marks    view.Marks
 	// due is since when the gate has been due to open.
 	due time.Time
 	// opened is the version of the node from which we removed the gate.
@@ -99,8 +101,12 @@ func (o *opener) sync(ctx context.Context, name string) error {
 // judge decides on a node, acts on that, and reports whether it is still to be watched.
 func (o *opener) judge(ctx context.Context, node *view.Node, n *gatedNode, touched time.Time) (bool, error) {
 	current := o.State.Get()
-	if current.Accepted == nil || node == nil || !current.Accepted.Gate.Closes(&node.Node) {
+	if current.Accepted == nil || node == nil {
 		return false, nil
+	}
+	if gate := InForce(current); !gate.Closes(&node.Node) {
+		err := o.noteOpenedByHand(ctx, gate, node, n)
+		return err != nil, err
 	}
 	if n.uid == node.UID && predatesPatch(node, n.opened) {
 		// A gate that returns at once may look to a cache like one that never left.
@@ -113,7 +119,7 @@ func (o *opener) judge(ctx context.Context, node *view.Node, n *gatedNode, touch
 	snapshot := o.gather(current, node)
 	snapshot.Previous = n.decision
 	d := Decide(snapshot)
-	n.decision = &d
+	n.decision, n.marks = &d, node.Marks
 	o.announce(ctx, node, n)
 	if !d.Open {
 		n.due, n.refusal = time.Time{}, ""
@@ -139,6 +145,20 @@ func (o *opener) judge(ctx context.Context, node *view.Node, n *gatedNode, touch
 		}
 	}
 	return true, err
+}
+
+// noteOpenedByHand has the removal of a gate with kubectl count as `gate open`. A gate that we put back has a mark that shows as much.
+func (o *opener) noteOpenedByHand(ctx context.Context, gate config.Gate, node *view.Node, n *gatedNode) error {
+	held := n.uid == node.UID && n.decision != nil && n.decision.Cause == ""
+	if !held || !gate.Regate.On() || gate.DryRun || node.Marks != n.marks || node.Marks.Regated != "" {
+		return nil
+	}
+	marks := node.Marks
+	marks.Suspended = true
+	if err := patchNode(ctx, o.Client, &node.Node, node.Spec.Taints, marks); !refused(err) && !apierrors.IsNotFound(err) {
+		return err
+	}
+	return nil
 }
 
 func (o *opener) announce(ctx context.Context, node *view.Node, n *gatedNode) {

@@ -43,7 +43,7 @@ var sparedMeanings = map[Spared]string{
 	SparedBypass:    "the gate is bypassed",
 	SparedByHand:    "a person opened it, which holds until its required pods are Ready",
 	SparedRollout:   "a rollout of ours has replaced the pod, or is under way",
-	SparedLockedOut: "it could not open again, as a required DaemonSet is missing, cannot be read, or could not place a pod there",
+	SparedLockedOut: "it could not open again, as a required DaemonSet is missing, unreadable or unable to run there, or the node never passed its other checks",
 	SparedLimit:     "gate.regate.maxNodes nodes are gated already",
 	SparedRefused:   "the apiserver refuses the taint; set allowRegate in the chart",
 }
@@ -107,7 +107,7 @@ func reviewOpen(snapshot Snapshot, down map[string]downtime) review {
 	_, readiness := timeouts(snapshot)
 	long := cmp.Or(settings.AfterUnready.Duration, readiness)
 	for _, failure := range all {
-		if s := failure.subject; s == nil || !failure.fails() || !s.meant() && failure.Reason != DaemonSetMissing {
+		if !failure.podIsDown() {
 			continue
 		}
 		d := follow(failure)
@@ -125,6 +125,13 @@ func reviewOpen(snapshot Snapshot, down map[string]downtime) review {
 		r.note(snapshot, failure, d.since, view.AfterUnready, spared)
 	}
 	return r
+}
+
+// podIsDown reports whether the node lacks a Ready pod that it should have. A taint that
+// the pod does not tolerate is no news on a node that never had the gate.
+func (r result) podIsDown() bool {
+	s := r.subject
+	return s != nil && r.fails() && (s.meant() || r.Reason == DaemonSetMissing || r.Reason == UntoleratedTaint && s.node.Marks.Passed())
 }
 
 // note keeps the first outage, unless only a later one gates the node.
@@ -148,7 +155,7 @@ func marksWhileOpen(snapshot Snapshot, all results) view.Marks {
 		marks.Suspended, marks.BootID = false, boot
 	}
 	// A node that passes every check needs no gate for this boot, whether or not it ever had one.
-	if (marks.BootID != "" || snapshot.Gate.Regate.AfterReboot && len(all) > 0) && all.first() == nil {
+	if (marks.BootID != "" || snapshot.Gate.Regate.On() && len(all) > 0) && all.first() == nil {
 		marks.BootID = cmp.Or(boot, marks.BootID)
 	}
 	return marks
@@ -164,6 +171,9 @@ func spares(snapshot Snapshot, all results, marks view.Marks) Spared {
 	case marks.Suspended:
 		return SparedByHand
 	case all.some(func(r result) bool { return r.subject != nil && !r.skipped && r.subject.lockedOutBy(taint) }):
+		return SparedLockedOut
+	// It may never have had the driver, condition or resource that it would wait for.
+	case !marks.Passed() && all.some(func(r result) bool { return r.subject == nil && r.fails() }):
 		return SparedLockedOut
 	default:
 		return ""

@@ -35,6 +35,8 @@ func TestWhenAnOpenNodeIsGatedAgain(t *testing.T) {
 		"none of anyOf is Ready":             {func(s *Snapshot) { twin(s, false) }, view.AfterUnready, ""},
 		"a dry run":                          {func(s *Snapshot) { s.Gate.DryRun = true }, "", SparedDryRun},
 		"the DaemonSet is gone":              {func(s *Snapshot) { s.Required[0] = Required{}.Stored(nil) }, "", SparedLockedOut},
+		"it never had the driver":            {func(s *Snapshot) { s.Gate.CSIDrivers = []string{"d"} }, "", SparedLockedOut},
+		"it has lost the driver too":         {func(s *Snapshot) { s.Gate.CSIDrivers, s.Node.Marks.BootID = []string{"d"}, "current" }, view.AfterUnready, ""},
 		"a rollout has yet to reach it":      {func(s *Snapshot) { s.Required[0].RollingSince = began }, view.AfterUnready, ""},
 		"a rollout has deleted its pod":      {func(s *Snapshot) { s.Required[0].RollingSince, s.Required[0].Pods = began, nil }, "", SparedRollout},
 		"its replacement was never Ready":    {func(s *Snapshot) { pod(s).Origin, pod(s).WasReady = &view.Origin{}, false }, "", SparedRollout},

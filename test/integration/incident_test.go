@@ -28,11 +28,13 @@ func TestGateOpen(t *testing.T) {
 
 	e.fails("exactly one way", "gate", "open")
 	e.fails("exactly one way", "gate", "open", "named", "--all")
+	e.AddNode("ungated")
+	e.fails("key was guessed", "gate", "open", "ungated", "-n", "default")
 	e.fails("no node matches", "gate", "open", "-l", "pool=typo")
 	e.fails(`node "typo" does not exist`, "gate", "open", "typo", "named")
 	e.Must(errors.Join(equal("taints", []corev1.Taint{dedicated}, e.Node("named").Spec.Taints), e.gated(true, "gpu", "rest")()))
 	e.Must(errors.Join(contains(e.cli("gate", "open", "-l", "pool=gpu"), "from 1 node: gpu"), e.gated(true, "rest")()))
-	e.Must(errors.Join(contains(e.cli("gate", "open", "--all", "-o", "json"), `"rest"`, `"alreadyOpen": 2`), e.gated(false, "named", "gpu", "rest")()))
+	e.Must(errors.Join(contains(e.cli("gate", "open", "--all", "-o", "json"), `"rest"`, `"alreadyOpen": 3`), e.gated(false, "named", "gpu", "rest")()))
 	e.Must(equal("events", 3, e.event("GateOpened", "named: Removed the gate: by `gate open`, as user admin")))
 	e.Must(equal("the DaemonSet's owner", tc.Namespace+"/"+names.Program, e.stored("agent").Annotations[names.Owner]))
 }
@@ -92,6 +94,7 @@ func TestSettingsLost(t *testing.T) {
 	// A change that is meant is accepted, and the nodes that it leaves behind are shown.
 	e.roll("gate: {taint: '"+tc.Gate.ToString()+"'}", agent("1"))
 	e.event("GateKeyChanged", own.Key)
+	e.roll("gate: {taint: 'example.com/third:NoSchedule'}", agent("1"))
 	e.Must(errors.Join(e.metric(1, "dsreadiness_stranded_nodes")(), contains(e.cli("status"), "former taint example.com/starting is on 1 node"),
 		contains(e.cli("explain", "node"), "former taint")))
 }

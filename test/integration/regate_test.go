@@ -151,11 +151,14 @@ func TestGatedAgainAfterAReboot(t *testing.T) {
 			e.Eventually(func() error { return equal("the boot ID", "first-boot", e.Node(node).Annotations[names.BootID]) })
 			e.Reboot(node)
 			e.held(node, "PodNotReported", "gated again because it rebooted")
+			e.Eventually(e.metric(1, "dsreadiness_gate_regatings_total", "Reboot"))
+			e.event("GateClosed", node+": Gated the node again, as the node has rebooted")
+			e.restart()
+			e.held(node, "PodNotReported")
 			e.reportAgain(node)
 			e.opens(node)
 		}
 		e.quiet()
-		e.Must(e.metric(2, "dsreadiness_gate_regatings_total", "Reboot")())
 	})
 }
 
@@ -271,4 +274,46 @@ func TestOpeningByHandAfterAReboot(t *testing.T) {
 	e.Eventually(spared("PodNotReported"))
 	e.scripted(tc.NotReady, everyPod)
 	e.Eventually(spared("PodNotReady"))
+}
+
+func TestAFirstGateRemovedWithKubectlStaysOff(t *testing.T) {
+	e := beside(t).allowRegate()
+	e.scripted(tc.NotReady, everyPod)
+	e.roll(regateSoon, agent("1"))
+	e.Promises.Excuse("node")
+	e.AddNode("node", tc.Gated)
+	e.held("node", "PodNotReady")
+	e.ChangeNode("node", tc.Untainted(tc.Gate.Key))
+	e.Eventually(e.metric(1, "dsreadiness_unready_open_nodes", "OpenedByHand"))
+}
+
+func TestARebootIsGatedOnlyIfSomethingIsMissingNow(t *testing.T) {
+	e := beside(t).allowRegate()
+	const rule = "rules: [{nodes: pool=gpu, daemonSets: [agent]}]"
+	e.roll("gate: {"+rule+"}", agent("1"))
+	e.openFleet(1)
+	most := e.watchRegating()
+	bootIDIsCurrent := func() error {
+		node := e.Node("node-1")
+		return equal("the boot ID", node.Status.NodeInfo.BootID, node.Annotations[names.BootID])
+	}
+	e.Reboot("node-1")
+	e.Eventually(bootIDIsCurrent)
+
+	// The node waits for nothing, so it needs no gate while it starts.
+	e.roll("gate: {regate: {afterReboot: true}, "+rule+"}", agent("1"))
+	e.ChangeNode("node-1", tc.Tainted(corev1.Taint{Key: corev1.TaintNodeNotReady, Effect: corev1.TaintEffectNoSchedule}))
+	e.Reboot("node-1")
+	e.Eventually(bootIDIsCurrent)
+	e.Must(equal("most nodes gated", 0, most()))
+}
+
+func TestReleaseOfTheGateAlone(t *testing.T) {
+	e := withOtherTeam(t, plugin(tc.ToleratesGate)).allowRegate()
+	e.roll("gate: {regate: {afterUnready: 1s}, rules: [{daemonSets: [gpu/plugin]}]}")
+	e.openFleet(1)
+	e.scripted(tc.NotReady, everyPod)
+	e.held("node-1", "PodNotReady")
+	e.Must(contains(e.cli("release", "--open-gates"), "from 1 node", "uninstall the controller"))
+	e.Eventually(e.metric(1, "dsreadiness_unready_open_nodes", "OpenedByHand"))
 }

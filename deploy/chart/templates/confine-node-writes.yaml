@@ -1,4 +1,5 @@
 {{- if .Values.policies.confineNodeWrites }}
+{{- $allowRegate := eq (toString .Values.allowRegate) "true" }}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 {{ include "metadata" (list . (include "wideName" .) "") }}
@@ -20,13 +21,13 @@ spec:
   validations:
     - expression: >-
         variables.after == variables.before ||
-        {{- if .Values.allowRegate }}
+        {{- if $allowRegate }}
         variables.gates.exists(gate, variables.before == variables.after.filter(t, t.key != gate || t.effect != 'NoSchedule')) ||
         {{- end }}
         variables.gates.exists(gate, variables.after == variables.before.filter(t, t.key != gate))
       message: >-
         the controller may remove its gate and change no other taint; if gate.taint has a new key, add that to the chart's gateKeys
-        {{- if not .Values.allowRegate }}, and for gate.regate set allowRegate{{ end }}
+        {{- if not $allowRegate }}, and for gate.regate set allowRegate{{ end }}
     - expression: >-
         variables.notesAfter.all(k, k.startsWith('dsreadiness.io/') || k in variables.notesBefore && variables.notesBefore[k] == variables.notesAfter[k]) &&
         variables.notesBefore.all(k, k.startsWith('dsreadiness.io/') || k in variables.notesAfter)

@@ -65,7 +65,7 @@ func (s *session) explain(ctx context.Context, name string) error {
 	nodes := []*view.Node{node}
 	e.Warnings = inst.gateWarnings(nodes)
 	if !e.Gated {
-		if outages := inst.outages(nodes); len(outages) > 0 {
+		if outages := s.outages(ctx, inst, nodes); len(outages) > 0 {
 			e.Unready, e.Advice = &outages[0], []string{outages[0].Reason.Advice()}
 		}
 		return s.print(e)

@@ -34,7 +34,8 @@ func gatedAmong(gate config.Gate, nodes []*view.Node) []*view.Node {
 
 // atRisk picks the open nodes that may be about to be gated again. If we cannot tell, that is all of them.
 func (s *session) atRisk(ctx context.Context, inst installation, gate config.Gate, nodes []*view.Node) []*view.Node {
-	if !gate.Regate.On() {
+	// The settings may be unreadable, and the nodes show it too.
+	if !gate.Regate.On() && !slices.ContainsFunc(nodes, func(n *view.Node) bool { return n.Marks.Regated != "" }) {
 		return nil
 	}
 	open := slices.DeleteFunc(slices.Clone(nodes), func(n *view.Node) bool { return gate.Closes(&n.Node) || n.Marks.Suspended })

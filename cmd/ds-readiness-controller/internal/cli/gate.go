@@ -114,12 +114,9 @@ func bypassNotice(until time.Time) string {
 
 func (s *session) openGates(ctx context.Context, named []string, selector string) error {
 	inst, err := s.load(ctx)
-	switch {
-	// The way out must not depend on our state being readable.
-	case err != nil:
+	if err != nil {
+		// The way out must not depend on our state being readable.
 		s.remark("Going on without the controller's state: %v", err)
-	case inst.Accepted == nil && inst.configMap == nil:
-		s.remark("ConfigMap %s does not exist; if the gate's key is not the default, pass the controller's namespace with -n.", s.key)
 	}
 	nodes, err := view.ListNodes(ctx, s.client, metav1.ListOptions{LabelSelector: selector})
 	if err != nil {
@@ -143,6 +140,10 @@ func (s *session) openGates(ctx context.Context, named []string, selector string
 	// Open nodes whose pods are down are marked too, or they would be gated in place of those.
 	s.force(ctx, gate, s.atRisk(ctx, inst, gate, nodes), by, outcomes)
 	result, err := s.summarize(ctx, gate, nodes, outcomes)
+	if inst.Accepted == nil && inst.configMap == nil && len(result.Opened) == 0 {
+		failures = append(failures, fmt.Errorf("the gate's key was guessed, as ConfigMap %s is missing or cannot be read; "+
+			"pass the controller's namespace with -n, or run `kubectl taint node NODE KEY-`", s.key))
+	}
 	result.Warnings = strandedWarnings(inst, nodes)
 	return errors.Join(append(failures, err, s.print(result))...)
 }

@@ -3,7 +3,6 @@ package cli
 import (
 	"context"
 	"fmt"
-	"maps"
 	"slices"
 	"time"
 
@@ -106,8 +105,11 @@ func (j *ownJudge) decide(node *view.Node) untaint.Decision {
 	return untaint.Decide(snapshot)
 }
 
-// outages are the controller's, for those of the nodes that are still open.
-func (i installation) outages(nodes []*view.Node) []untaint.Outage {
+// outages are the controller's, for those of the nodes that are still open. With no leader they may be long over.
+func (s *session) outages(ctx context.Context, i installation, nodes []*view.Node) []untaint.Outage {
+	if len(i.report.Outages) == 0 || s.noLeader(ctx) {
+		return nil
+	}
 	open := map[string]bool{}
 	for _, node := range nodes {
 		open[node.Name] = !i.Accepted.Gate.Closes(&node.Node)
@@ -121,24 +123,37 @@ func (i installation) gateWarnings(nodes []*view.Node) []string {
 	if time.Now().Before(i.bypassEnd) {
 		warnings = append(warnings, bypassNotice(i.bypassEnd))
 	}
-	for _, key := range slices.SortedFunc(maps.Keys(i.report.Unreadable), config.Key.Compare) {
-		if _, ours := i.Accepted.Find(key); !ours {
-			warnings = append(warnings, fmt.Sprintf("no node that waits for DaemonSet %s can open: %s; add the namespace to the chart's `readNamespaces`", key, i.report.Unreadable[key]))
+	return slices.Concat(warnings, i.unreadableWarnings(i.Input()), strandedWarnings(i, nodes))
+}
+
+// unreadableWarnings names those of an input's DaemonSets of other teams that the controller has reported it cannot read.
+func (i installation) unreadableWarnings(in *config.Input) []string {
+	var warnings []string
+	for _, key := range in.Foreign() {
+		if denial := i.report.Unreadable[key]; denial != "" {
+			warnings = append(warnings, fmt.Sprintf("nodes that need DaemonSet %s stay gated: %s; add the namespace to the chart's `readNamespaces`", key, denial))
 		}
 	}
-	return append(warnings, strandedWarnings(i, nodes)...)
+	return warnings
 }
 
 func strandedWarnings(inst installation, nodes []*view.Node) []string {
-	var stranded []string
-	for _, node := range nodes {
-		if inst.Accepted != nil && inst.Accepted.Strands(&node.Node) {
-			stranded = append(stranded, node.Name)
-		}
-	}
-	if stranded == nil {
+	if inst.Accepted == nil {
 		return nil
 	}
-	return []string{fmt.Sprintf("the gate's former taint %[1]s is on %[2]s (%[3]s), and nothing removes it; set it in gate.taint again, or run `kubectl taint node NODE %[1]s-`",
-		inst.Accepted.FormerTaintKey, counted(len(stranded), "node"), someOf(stranded))}
+	stranded := map[string][]string{}
+	for _, node := range nodes {
+		if key := inst.Accepted.FormerGate(&node.Node); key != "" {
+			stranded[key] = append(stranded[key], node.Name)
+		}
+	}
+	var warnings []string
+	for _, key := range inst.Accepted.FormerTaintKeys {
+		if on := stranded[key]; on != nil {
+			warnings = append(warnings, fmt.Sprintf(
+				"the gate's former taint %[1]s is on %[2]s (%[3]s), and nothing removes it; set it in gate.taint again, or run `kubectl taint node NODE %[1]s-`",
+				key, counted(len(on), "node"), someOf(on)))
+		}
+	}
+	return warnings
 }

@@ -6,6 +6,8 @@ import (
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/kubernetes/pkg/apis/core"
+	"k8s.io/kubernetes/pkg/apis/core/helper"
 
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/scheduling"
@@ -38,11 +40,32 @@ func neverOpens(in *config.Input) []string {
 		return append(warnings, "no node can open: "+clash)
 	}
 	for i, rule := range in.Gate.Rules {
+		for _, slip := range misspelled(rule) {
+			warnings = append(warnings, fmt.Sprintf("gate.rules[%d]: %s", i, slip))
+		}
 		if why := ruleNeverHolds(in, rule, everywhere, conditions); why != "" {
 			warnings = append(warnings, fmt.Sprintf("gate.rules[%d], for the nodes %q: %s", i, rule.Nodes, why))
 		}
 	}
 	return warnings
+}
+
+// misspelled finds names in a rule that no node is going to report.
+func misspelled(rule config.Rule) []string {
+	var slips []string
+	for _, c := range rule.Conditions {
+		for _, known := range []corev1.NodeConditionType{corev1.NodeReady, corev1.NodeMemoryPressure, corev1.NodeDiskPressure, corev1.NodePIDPressure, corev1.NodeNetworkUnavailable} {
+			if c.Type != known && strings.EqualFold(string(c.Type), string(known)) {
+				slips = append(slips, fmt.Sprintf("no node has the condition %s; write %s", c.Type, known))
+			}
+		}
+	}
+	for _, name := range rule.Resources {
+		if !strings.Contains(string(name), "/") && !helper.IsStandardResourceName(core.ResourceName(name)) {
+			slips = append(slips, fmt.Sprintf("no node has the resource %s; a device's name has a domain, as in nvidia.com/gpu", name))
+		}
+	}
+	return slips
 }
 
 // ruleNeverHolds is given the DaemonSets and the conditions that every node waits for.

@@ -125,16 +125,18 @@ func TestValidateWarnsOfSettingsThatOpenNoNode(t *testing.T) {
 	manifests := selecting("linux", "nodeSelector: {os: linux}") + selecting("other", `affinity: {nodeAffinity: {requiredDuringSchedulingIgnoredDuringExecution: {nodeSelectorTerms: [
   {matchExpressions: [{key: os, operator: NotIn, values: [linux]}]}, {matchExpressions: [{key: os, operator: DoesNotExist}]}]}}}`)
 	for gate, want := range map[string]string{
-		"{}":                                 "no node can open: every node waits for default/linux, default/other",
-		"{ifIneligible: skip}":               "",
-		"{ifIneligible: skip, dryRun: true}": "gate.dryRun is set",
+		"{}":                   "no node can open: every node waits for default/linux, default/other",
+		"{ifIneligible: skip}": "",
+		"{ifIneligible: skip, rules: [{conditions: [ready=True]}]}":                                                       "write Ready",
+		"{ifIneligible: skip, rules: [{resources: [cpu, hugepages-2Mi, gpu]}]}":                                           "no node has the resource gpu",
+		"{ifIneligible: skip, dryRun: true}":                                                                              "gate.dryRun is set",
 		"{rules: [{daemonSets: [linux, other]}]}":                                                                         "",
 		"{rules: [{nodes: os=windows, daemonSets: [other]}]}":                                                             "every node waits for default/linux",
 		"{rules: [{nodes: os=windows, daemonSets: [other]}, {nodes: os, daemonSets: [linux]}]}":                           "",
 		"{rules: [{nodes: pool=a, daemonSets: [other]}, {nodes: 'pool=a,big', daemonSets: [linux]}]}":                     "gate.rules[1]",
 		"{rules: [{nodes: pool=a, anyOf: [linux, other]}]}":                                                               "",
 		"{ifIneligible: skip, rules: [{nodes: os=windows, anyOf: [linux]}]}":                                              "none of default/linux can select them",
-		"{ifIneligible: skip, rules: [{nodes: 'pool=a,pool=b', resources: [gpu]}]}":                                       "no node can have such labels",
+		"{ifIneligible: skip, rules: [{nodes: 'pool=a,pool=b', resources: [a.io/gpu]}]}":                                  "no node can have such labels",
 		"{ifIneligible: skip, rules: [{conditions: [Up=True]}, {conditions: [Up=False]}]}":                                "no node can open: the conditions Up=True, Up=False",
 		"{ifIneligible: skip, rules: [{conditions: [Up!=True]}, {nodes: gpu, conditions: [Up=True]}]}":                    "none of them can open: the conditions",
 		"{ifIneligible: skip, rules: [{nodes: a, conditions: [Up=True]}, {nodes: b, conditions: [Up!=True, Up!=False]}]}": "",

@@ -98,7 +98,7 @@ func (s *session) plan(ctx context.Context, paths []string) error {
 	if err != nil {
 		return err
 	}
-	v := preview{DaemonSets: []change{}, Warnings: slices.Concat(warningsOf(in), coverage(in, nodes), s.foreignWarnings(ctx, in))}
+	v := preview{DaemonSets: []change{}, Warnings: slices.Concat(warningsOf(in), coverage(in, nodes), s.foreignWarnings(ctx, in), inst.unreadableWarnings(in))}
 	for _, entry := range in.DaemonSets {
 		c, err := s.change(ctx, inst, in, entry, nodes)
 		if err != nil {

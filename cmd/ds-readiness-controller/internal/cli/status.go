@@ -129,7 +129,7 @@ func (s *session) overview(ctx context.Context) (overview, error) {
 	if err != nil {
 		return overview{}, err
 	}
-	o := overview{Rollouts: []rolloutLine{}, Nodes: len(nodes), Unready: inst.outages(nodes), Warnings: append(s.health(ctx, inst), inst.gateWarnings(nodes)...)}
+	o := overview{Rollouts: []rolloutLine{}, Nodes: len(nodes), Unready: s.outages(ctx, inst, nodes), Warnings: append(s.health(ctx, inst), inst.gateWarnings(nodes)...)}
 	if time.Now().Before(inst.bypassEnd) {
 		o.BypassUntil = inst.bypassEnd
 	}
