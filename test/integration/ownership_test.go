@@ -202,7 +202,7 @@ func TestLostStateRestartsNothing(t *testing.T) {
 		e.Must(stays())
 
 		e.controller.Crash()
-		store("3")
+		store("99")
 		older := e.Run(binary)
 		e.Eventually(func() error {
 			return errors.Join(tc.Want(older.Exited(), "it runs"), contains(older.Log(), "later release"))

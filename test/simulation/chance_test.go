@@ -364,7 +364,9 @@ func (c *chance) converge(promise string, among func(*node) bool) {
 func (c *chance) helpRollout(set *daemonSet) bool {
 	phase, message := c.phase(set)
 	faulty := func(n *node) bool { return n.bad || n.stuck }
-	blocking := find(c.nodes, func(n *node) bool { return faulty(n) && strings.Contains(message, " "+n.Name+" (") })
+	blocking := find(c.nodes, func(n *node) bool {
+		return faulty(n) && strings.Contains(message, " "+n.Name+" (") && !strings.Contains(message, " "+n.Name+" (SkippedByUser")
+	})
 	over := phase == plan.PhaseRolledBack || phase == plan.PhaseComplete
 	switch {
 	case phase == plan.PhaseWaiting:

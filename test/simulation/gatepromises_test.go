@@ -155,9 +155,9 @@ func (w *world) checkRegating(n *node, taints []corev1.Taint) {
 	if w.needsGPU(n) {
 		down = append(down, &n.plugin.history)
 	}
-	// After a reboot, a pod that still seems Ready is down.
-	unready := settings.AfterUnready.Duration > 0 && (slices.ContainsFunc(down, func(r *readiness) bool { return r.seemsDownFor(settings.AfterUnready.Duration) && !r.byRollout }) ||
-		time.Since(n.rebootedAt) < settings.AfterUnready.Duration+2*time.Minute && time.Since(n.rebootedAt) > settings.AfterUnready.Duration-reaction)
+	long := settings.AfterUnready.Duration
+	downByReboot := time.Since(n.downAt) > long-reaction && time.Since(n.rebootedAt) < long+2*time.Minute
+	unready := long > 0 && (downByReboot || slices.ContainsFunc(down, func(r *readiness) bool { return r.seemsDownFor(long) && !r.byRollout }))
 	rebooted := settings.AfterReboot && !n.rebootedAt.IsZero() && !n.passedSinceReboot
 	switch {
 	case !slices.Equal(taints, append(n.without(), w.gate.Taint)):

@@ -34,6 +34,10 @@ func (w *world) reboot(n *node, reportsAfter time.Duration) {
 		return
 	}
 	w.note("world: %s reboots", n.Name)
+	// The pods' status does not show it yet, but they are down from now on, and through any reboot that follows soon.
+	if !w.lasts(n.reportsAt.Add(n.start + reaction)) {
+		n.downAt = time.Now()
+	}
 	n.bootID, n.rebootedAt, n.reportsAt, n.passedSinceReboot = fmt.Sprint("boot-", w.api.version), time.Now(), time.Now().Add(reportsAfter), false
 	up := n.reportsAt.Add(n.start + time.Second)
 	n.plugin.readyAt = up

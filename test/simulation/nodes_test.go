@@ -59,7 +59,7 @@ type node struct {
 
 	bootID string
 	// reportsAt is when the kubelet first looks at its pods after the last reboot.
-	rebootedAt, reportsAt time.Time
+	rebootedAt, reportsAt, downAt time.Time
 	// passedSinceReboot is set once we have opened the node. Regated is set while it has a gate that we put back.
 	passedSinceReboot, regated, openedByHand bool
 }
