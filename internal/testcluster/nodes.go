@@ -59,18 +59,23 @@ func Names(prefix string, n int) []string {
 	return names
 }
 
-// Booting gives a node the status of a kubelet that has no network yet.
-func Booting(node *corev1.Node) { node.Status.Conditions[0].Status = corev1.ConditionFalse }
+var notReady = corev1.Taint{Key: corev1.TaintNodeNotReady, Effect: corev1.TaintEffectNoSchedule}
 
-// Register adds a node, which is Ready unless it is [Booting]. As the node lifecycle controller
-// would, it then clears the not-ready taint that the apiserver gives every new node.
+// Booting gives a node the status and the taint of one that has no network yet.
+func Booting(node *corev1.Node) {
+	node.Status.Conditions[0].Status = corev1.ConditionFalse
+	Tainted(notReady)(node)
+}
+
+// Register adds a Ready node. Unless that is [Booting], it then does as the node
+// lifecycle controller would, and clears the not-ready taint that the apiserver gives every new node.
 func (c *Cluster) Register(name string, options ...NodeOption) error {
 	node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{Name: name, Labels: map[string]string{corev1.LabelHostname: name, corev1.LabelOSStable: "linux"}}}
 	Healthy(node)
 	for _, option := range options {
 		option(node)
 	}
-	nodes, booting := c.Kubelets.client.CoreV1().Nodes(), node.Status.Conditions[0].Status == corev1.ConditionFalse
+	nodes, booting := c.Kubelets.client.CoreV1().Nodes(), slices.Contains(node.Spec.Taints, notReady)
 	node, err := nodes.Create(c.Context, node, metav1.CreateOptions{})
 	if booting {
 		return err

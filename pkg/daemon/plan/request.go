@@ -63,10 +63,19 @@ func (p *planner) answerRequest(f *fleet) *Record {
 	case request.Verb == Retry && (ofTarget || ofRejected) && request.ID != "":
 		r = r.retry(request.Revision, p.Now)
 	case request.Verb == Skip && ofTarget && node >= 0 && request.ID != "":
-		r = r.withFinding(p.finding(f.nodes[node], Skipped, "skipped by rollout skip"))
+		r = p.skip(r, f.nodes[node])
 	default:
 		return nil
 	}
 	r.Answered = request.ID
 	return &r
+}
+
+// skip also takes the node's experiment off the count of those with no answer, so that a rollout which they stopped goes on.
+func (p *planner) skip(r Record, n *nodeState) Record {
+	gaveNoAnswer := p.knownBad(n) || p.found(n, Inconclusive) != nil
+	if gaveNoAnswer && p.found(n, Skipped) == nil && r.NoAnswers.Count > 0 {
+		r.NoAnswers.Count--
+	}
+	return r.withFinding(p.finding(n, Skipped, "skipped by rollout skip"))
 }
