@@ -2,6 +2,7 @@
 package backoff
 
 import (
+	"context"
 	"math"
 	"time"
 
@@ -29,4 +30,14 @@ func (d Doubling) Exactly(failures int) time.Duration {
 		steps.Step()
 	}
 	return steps.Duration
+}
+
+// Sleep waits for a while. It reports false if ctx ends first.
+func Sleep(ctx context.Context, d time.Duration) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(d):
+		return true
+	}
 }

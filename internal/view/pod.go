@@ -262,3 +262,11 @@ func Latest(first time.Time, more ...time.Time) time.Time {
 	}
 	return first
 }
+
+// Sooner returns the earlier of two times, where zero means never.
+func Sooner(a, b time.Time) time.Time {
+	if a.IsZero() || !b.IsZero() && b.Before(a) {
+		return b
+	}
+	return a
+}

@@ -52,7 +52,7 @@ func (ls *lanes) nextRoom() time.Time {
 	var next time.Time
 	for _, l := range ls.all() {
 		if l.queued.Len() > 0 && l.running < l.width {
-			next = sooner(next, view.Latest(l.closedUntil, time.Now()))
+			next = view.Sooner(next, view.Latest(l.closedUntil, time.Now()))
 		}
 	}
 	return next

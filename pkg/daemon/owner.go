@@ -149,7 +149,7 @@ func (o *owner) snapshotBase() *plan.Snapshot {
 	base.Stored.Observed = base.Stored.Observed || !base.Builtin
 	// No pod is replaced while we cannot tell which drivers its node has.
 	if len(base.Drivers) > 0 && !o.Caches.CSINodesSynced() {
-		base.Stored.Holder, o.due = "", sooner(o.due, time.Now().Add(time.Second))
+		base.Stored.Holder, o.due = "", view.Sooner(o.due, time.Now().Add(time.Second))
 	}
 	return &base
 }

@@ -81,7 +81,7 @@ func (w podWriter) place(ctx context.Context, node string, step plan.Step, outco
 	if apierrors.IsAlreadyExists(err) {
 		created, err = w.create(ctx, node, step, outcome)
 	}
-	for pauses := quotaLag; step.AwaitsQuota && outcome.Refusal == plan.NoRoom && pauses.Steps > 0 && sleep(ctx, pauses.Step()); {
+	for pauses := quotaLag; step.AwaitsQuota && outcome.Refusal == plan.NoRoom && pauses.Steps > 0 && backoff.Sleep(ctx, pauses.Step()); {
 		outcome.Refusal, outcome.Message = plan.NoSetback, ""
 		created, err = w.create(ctx, node, step, outcome)
 	}
@@ -90,16 +90,6 @@ func (w podWriter) place(ctx context.Context, node string, step plan.Step, outco
 		return nil, nil
 	}
 	return created, err
-}
-
-// sleep reports false if ctx ends first.
-func sleep(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(d):
-		return true
-	}
 }
 
 func (w podWriter) create(ctx context.Context, node string, step plan.Step, outcome *plan.Outcome) (*view.Pod, error) {
@@ -143,7 +133,7 @@ func refusal(err error, pod *corev1.Pod) string {
 }
 
 func (w podWriter) change(ctx context.Context, node string, step plan.Step, handOverNext bool, outcome *plan.Outcome) error {
-	if step.Pause > 0 && !outcome.Deferred && !sleep(ctx, step.Pause) {
+	if step.Pause > 0 && !outcome.Deferred && !backoff.Sleep(ctx, step.Pause) {
 		return ctx.Err()
 	}
 	bounded, cancel := context.WithTimeout(ctx, writeTimeout)
@@ -230,7 +220,7 @@ func (w podWriter) readBack(ctx context.Context, name string) *corev1.Pod {
 		if err == nil {
 			return pod
 		}
-		if apierrors.IsNotFound(err) || !sleep(ctx, pauses.Step()) {
+		if apierrors.IsNotFound(err) || !backoff.Sleep(ctx, pauses.Step()) {
 			return nil
 		}
 	}

@@ -88,19 +88,11 @@ func (w *worker) run(ctx context.Context) {
 
 func due(t time.Time) bool { return !t.IsZero() && !time.Now().Before(t) }
 
-// sooner returns the earlier of two times, where zero means never.
-func sooner(a, b time.Time) time.Time {
-	if a.IsZero() || !b.IsZero() && b.Before(a) {
-		return b
-	}
-	return a
-}
-
 func (w *worker) nextDue() time.Time {
 	if w.snapshotBase == nil {
 		return w.owner.due
 	}
-	return sooner(sooner(w.owner.due, w.pacer.due), w.jobs.lanes.nextRoom())
+	return view.Sooner(view.Sooner(w.owner.due, w.pacer.due), w.jobs.lanes.nextRoom())
 }
 
 func (w *worker) setBase(base *plan.Snapshot) {
@@ -185,7 +177,7 @@ func (w *worker) carryOut(ctx context.Context, decided plan.Plan) {
 		client: w.Client, daemonSet: w.owner.object.live, holder: w.snapshotBase.Stored.Holder,
 		cached: func() *appsv1.DaemonSet { return w.cache.DaemonSets.Get(w.key.Namespace, w.key.Name) },
 	}
-	w.wantWhole(sooner(decided.Next, w.jobs.start(ctx, decided, writer, w.snapshotBase.Gate)), true)
+	w.wantWhole(view.Sooner(decided.Next, w.jobs.start(ctx, decided, writer, w.snapshotBase.Gate)), true)
 }
 
 func (w *worker) finish(f finished) {
@@ -217,7 +209,7 @@ func (p *pacer) want(at time.Time, urgent bool) {
 	if !urgent {
 		pause = max(100*time.Millisecond, time.Duration(p.nodes)*2*time.Millisecond)
 	}
-	p.due = sooner(p.due, view.Latest(at, p.ended.Add(pause)))
+	p.due = view.Sooner(p.due, view.Latest(at, p.ended.Add(pause)))
 }
 
 func (p *pacer) done(began time.Time, nodes int) {

@@ -123,10 +123,10 @@ func (c clocks) deadline(snapshot Snapshot, all results) time.Time {
 	// Pods that are recreated cannot put the deadline off for ever.
 	last := view.Latest(required, c.able(snapshot)).Add(scheduling + readiness)
 	if start := c.schedulingStart(snapshot, awaited); !start.IsZero() {
-		return sooner(last, start.Add(scheduling))
+		return view.Sooner(last, start.Add(scheduling))
 	}
 	if start := c.readinessStart(required, awaited); !start.IsZero() {
-		return sooner(last, start.Add(readiness))
+		return view.Sooner(last, start.Add(readiness))
 	}
 	return last
 }
@@ -144,7 +144,7 @@ func (c clocks) able(snapshot Snapshot) time.Time { return view.Latest(snapshot.
 func (c clocks) schedulingStart(snapshot Snapshot, awaited results) (start time.Time) {
 	for _, r := range awaited {
 		if s := r.subject; s.Known && r.absent() && !s.hasReplacement() {
-			start = sooner(start, view.Latest(c.gated(snapshot), c.able(snapshot), s.Since, c.pods[s.Key].lost))
+			start = view.Sooner(start, view.Latest(c.gated(snapshot), c.able(snapshot), s.Since, c.pods[s.Key].lost))
 		}
 	}
 	return start
@@ -169,12 +169,4 @@ func timeouts(snapshot Snapshot) (scheduling, readiness time.Duration) {
 		scheduling, readiness = max(scheduling, rule.SchedulingTimeout.Duration), max(readiness, rule.ReadinessTimeout.Duration)
 	}
 	return cmp.Or(scheduling, snapshot.Gate.SchedulingTimeout.Duration), cmp.Or(readiness, snapshot.Gate.ReadinessTimeout.Duration)
-}
-
-// sooner returns the earlier of two times, where zero means never.
-func sooner(a, b time.Time) time.Time {
-	if a.IsZero() || !b.IsZero() && b.Before(a) {
-		return b
-	}
-	return a
 }

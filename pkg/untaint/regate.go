@@ -112,7 +112,7 @@ func reviewOpen(snapshot Snapshot, down map[string]downtime) review {
 		}
 		d := follow(failure)
 		if snapshot.Now.Before(d.since.Add(long)) {
-			r.due = sooner(r.due, d.since.Add(long))
+			r.due = view.Sooner(r.due, d.since.Add(long))
 			continue
 		}
 		spared := spares(snapshot, all, r.marks)

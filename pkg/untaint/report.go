@@ -12,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/klog/v2"
 
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/backoff"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/patch"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/state"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
@@ -69,7 +70,7 @@ func (c *Controller) Publish(ctx context.Context) {
 			return
 		case <-c.scope.changed:
 		}
-		sleep(ctx, settle)
+		backoff.Sleep(ctx, settle)
 		r := c.report()
 		for key, denial := range r.Unreadable {
 			// The owner of one of our own DaemonSets says so itself.
@@ -86,7 +87,7 @@ func (c *Controller) Publish(ctx context.Context) {
 		// A large report, or a large state, is written less often.
 		if written > 0 || err != nil {
 			const bytesPerSecond, nodesPerSecond = 100 << 10, 500
-			sleep(ctx, time.Second*time.Duration(max(1, written/bytesPerSecond, (len(r.Gated)+len(r.Outages))/nodesPerSecond)))
+			backoff.Sleep(ctx, time.Second*time.Duration(max(1, written/bytesPerSecond, (len(r.Gated)+len(r.Outages))/nodesPerSecond)))
 		}
 	}
 }
@@ -102,12 +103,5 @@ func (c *Controller) store(ctx context.Context, r Report) (written int, err erro
 			return written, err
 		}
 		r.Gated, r.Outages = r.Gated[:len(r.Gated)/2], r.Outages[:len(r.Outages)/2]
-	}
-}
-
-func sleep(ctx context.Context, d time.Duration) {
-	select {
-	case <-ctx.Done():
-	case <-time.After(d):
 	}
 }

@@ -13,6 +13,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/backoff"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
@@ -97,7 +98,7 @@ func (s *session) await(ctx context.Context, named []string, timeout time.Durati
 	}
 	var last standings
 	var verdict error
-	for ; ctx.Err() == nil; pause(ctx, pollInterval) {
+	for ; ctx.Err() == nil; backoff.Sleep(ctx, pollInterval) {
 		now, err := s.standings(ctx, named)
 		if _, mistaken := errors.AsType[config.Problem](err); mistaken || err != nil && last == nil {
 			return err

@@ -14,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/duration"
 	"k8s.io/utils/ptr"
 
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/backoff"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon"
@@ -109,14 +110,7 @@ func (s *session) watch(ctx context.Context) error {
 			last = text
 		}
 		// A large cluster is read less often.
-		pause(ctx, max(time.Second, 4*time.Since(began)))
-	}
-}
-
-func pause(ctx context.Context, d time.Duration) {
-	select {
-	case <-ctx.Done():
-	case <-time.After(d):
+		backoff.Sleep(ctx, max(time.Second, 4*time.Since(began)))
 	}
 }
 
