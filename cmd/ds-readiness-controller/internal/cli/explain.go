@@ -63,18 +63,19 @@ func (s *session) explain(ctx context.Context, name string) error {
 	node, gate := view.OfNode(stored, nil, time.Now()), inst.Accepted.Gate
 	e := explanation{Node: name, Gated: gate.Closes(stored), Taint: gate.Taint.Key, onTimeout: gate.OnTimeout}
 	nodes := []*view.Node{node}
+	leader := s.leadership(ctx)
 	e.Warnings = inst.gateWarnings(nodes)
 	if !e.Gated {
-		if outages := s.outages(ctx, inst, nodes); len(outages) > 0 {
+		if outages := inst.outages(leader, nodes); len(outages) > 0 {
 			e.Unready, e.Advice = &outages[0], []string{outages[0].Reason.Advice()}
 		}
 		return s.print(e)
 	}
-	gated, err := s.judge(ctx, inst, nodes)
+	gated, err := s.judge(ctx, inst, leader, nodes)
 	if err != nil {
 		return err
 	}
-	e.Decision, e.Regated, e.Warnings = &gated[0].Decision, node.Marks.Regated, append(s.health(ctx, inst), e.Warnings...)
+	e.Decision, e.Regated, e.Warnings = &gated[0].Decision, node.Marks.Regated, append(s.health(inst, leader), e.Warnings...)
 	e.Advice = adviceOn(e.Decision)
 	if node.Dead && e.Reason != untaint.NodeStarting && e.Reason != untaint.NodeUnreachable {
 		e.Advice = append(e.Advice, "The node itself is not Ready: see `kubectl describe node "+name+"`.")

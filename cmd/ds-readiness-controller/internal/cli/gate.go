@@ -180,7 +180,7 @@ func (s *session) bypass(ctx context.Context, length time.Duration) error {
 	gate, outcomes := inst.Accepted.Gate, map[string]forced{}
 	s.force(ctx, gate, gatedAmong(gate, nodes), "by `gate bypass`"+user, outcomes)
 	result, err := s.summarize(ctx, gate, nodes, outcomes)
-	if result.BypassUntil = until; s.noLeader(ctx) {
+	if result.BypassUntil = until; s.leadership(ctx) == noLeader {
 		result.Warnings = append(result.Warnings, "no controller holds the Lease, so nodes that join stay gated; open them with `gate open --all`")
 	}
 	return errors.Join(listErr, err, s.print(result))

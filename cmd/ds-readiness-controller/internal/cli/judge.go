@@ -21,27 +21,24 @@ type gatedNode struct {
 
 // judge returns the decisions on those of the nodes that are gated, the longest-gated first. They are the
 // controller's, from its report. We decide ourselves only on a node that it has not reported, or if none leads.
-func (s *session) judge(ctx context.Context, inst installation, nodes []*view.Node) ([]gatedNode, error) {
+func (s *session) judge(ctx context.Context, inst installation, leader leadership, nodes []*view.Node) ([]gatedNode, error) {
 	reported := map[string]untaint.Gated{}
 	for _, g := range inst.report.Gated {
 		reported[g.Node] = g
 	}
-	gated, noLeader := []gatedNode{}, s.noLeader(ctx)
+	gated := []gatedNode{}
 	var own *ownJudge
-	for _, node := range nodes {
-		if !inst.Accepted.Gate.Closes(&node.Node) {
-			continue
-		}
+	for _, node := range gatedAmong(inst.Accepted.Gate, nodes) {
 		report := reported[node.Name]
 		isReported := report.UID == node.UID
-		if own == nil && (noLeader || !isReported) {
+		if own == nil && (leader == noLeader || !isReported) {
 			var err error
 			if own, err = s.newOwnJudge(ctx, inst); err != nil {
 				return nil, err
 			}
 		}
 		// An old report says more than we can without our own permissions.
-		if isReported && (!noLeader || own.denied) {
+		if isReported && (leader != noLeader || own.denied) {
 			gated = append(gated, gatedNode{node.Name, report.Decision})
 		} else {
 			gated = append(gated, gatedNode{node.Name, own.decide(node)})
@@ -106,8 +103,8 @@ func (j *ownJudge) decide(node *view.Node) untaint.Decision {
 }
 
 // outages are the controller's, for those of the nodes that are still open. With no leader they may be long over.
-func (s *session) outages(ctx context.Context, i installation, nodes []*view.Node) []untaint.Outage {
-	if len(i.report.Outages) == 0 || s.noLeader(ctx) {
+func (i installation) outages(leader leadership, nodes []*view.Node) []untaint.Outage {
+	if leader == noLeader {
 		return nil
 	}
 	open := map[string]bool{}

@@ -123,7 +123,8 @@ func (s *session) overview(ctx context.Context) (overview, error) {
 	if err != nil {
 		return overview{}, err
 	}
-	o := overview{Rollouts: []rolloutLine{}, Nodes: len(nodes), Unready: s.outages(ctx, inst, nodes), Warnings: append(s.health(ctx, inst), inst.gateWarnings(nodes)...)}
+	leader := s.leadership(ctx)
+	o := overview{Rollouts: []rolloutLine{}, Nodes: len(nodes), Unready: inst.outages(leader, nodes), Warnings: append(s.health(inst, leader), inst.gateWarnings(nodes)...)}
 	if time.Now().Before(inst.bypassEnd) {
 		o.BypassUntil = inst.bypassEnd
 	}
@@ -137,12 +138,12 @@ func (s *session) overview(ctx context.Context) (overview, error) {
 		}
 		o.Rollouts = append(o.Rollouts, line)
 	}
-	o.Gated, err = s.judge(ctx, inst, nodes)
+	o.Gated, err = s.judge(ctx, inst, leader, nodes)
 	return o, err
 }
 
 // health says what keeps the ConfigMap from being in force.
-func (s *session) health(ctx context.Context, inst installation) []string {
+func (s *session) health(inst installation, leader leadership) []string {
 	var warnings []string
 	switch {
 	case inst.configMap == nil:
@@ -152,24 +153,35 @@ func (s *session) health(ctx context.Context, inst installation) []string {
 	case !inst.current():
 		warnings = append(warnings, "the controller has not read the ConfigMap's latest content")
 	}
-	switch leads, err := s.leads(ctx); {
-	case apierrors.IsForbidden(err):
+	switch leader {
+	case mayLead:
+	case leaseForbidden:
 		warnings = append(warnings, "you may not read the Lease, so this cannot tell whether a controller runs, and shows what the last one reported")
-	case !leads:
+	case noLeader:
 		warnings = append(warnings, "no controller holds the Lease, so no gate opens and no rollout moves")
 	}
 	return warnings
 }
 
-// leads is also true if the Lease cannot be read: leader election may be off.
-func (s *session) leads(ctx context.Context) (bool, error) {
-	lease, err := s.client.CoordinationV1().Leases(s.key.Namespace).Get(ctx, s.key.Name, metav1.GetOptions{})
-	return err != nil || ptr.Deref(lease.Spec.HolderIdentity, "") != "" && lease.Spec.RenewTime != nil && time.Since(lease.Spec.RenewTime.Time) <= time.Minute, err
-}
+// leadership is what the Lease says about the controller.
+type leadership int
 
-func (s *session) noLeader(ctx context.Context) bool {
-	leads, _ := s.leads(ctx) // with an error, one may
-	return !leads
+const (
+	// mayLead also stands for no Lease at all: leader election may be off.
+	mayLead leadership = iota
+	noLeader
+	leaseForbidden
+)
+
+func (s *session) leadership(ctx context.Context) leadership {
+	switch lease, err := s.client.CoordinationV1().Leases(s.key.Namespace).Get(ctx, s.key.Name, metav1.GetOptions{}); {
+	case apierrors.IsForbidden(err):
+		return leaseForbidden
+	case err == nil && (ptr.Deref(lease.Spec.HolderIdentity, "") == "" || lease.Spec.RenewTime == nil || time.Since(lease.Spec.RenewTime.Time) > time.Minute):
+		return noLeader
+	default:
+		return mayLead
+	}
 }
 
 func (s *session) rolloutLine(ctx context.Context, inst installation, entry config.DaemonSet, nodes []*view.Node) (rolloutLine, error) {
