@@ -28,7 +28,12 @@ const (
 	LoseReply Fault = "lost reply"
 	// FailLate lets a request take effect, and then answers 500.
 	FailLate Fault = "500 after the write"
+	// Delay passes a request on after [DelayedBy], as a slow webhook would.
+	Delay Fault = "delay"
 )
+
+// DelayedBy is how long [Delay] holds a request.
+const DelayedBy = 3 * time.Second
 
 // Proxy stands on loopback between the controller and the apiserver.
 type Proxy struct {
@@ -109,6 +114,9 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	switch {
 	case fault == LoseReply:
 		panic(http.ErrAbortHandler)
+	case fault == Delay:
+		time.Sleep(DelayedBy)
+		p.forward.ServeHTTP(w, r)
 	case fault == Throttle:
 		w.Header().Set("Retry-After", "1")
 		refuse(w, http.StatusTooManyRequests, "TooManyRequests")

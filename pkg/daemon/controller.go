@@ -29,6 +29,9 @@ type Options struct {
 	Builtin   BuiltinMode
 	// Refused is told when admission starts or stops refusing a node's first pod.
 	Refused func(node string, daemonSet config.Key, message string)
+	// BeginFirstPod, if set, is asked before a gated node is given a pod that the built-in controller would
+	// create too if the node opened just then. After a yes, end is called once the create has its answer.
+	BeginFirstPod func(node string, daemonSet config.Key) (end func(created bool), ok bool)
 }
 
 // Controller runs one worker for each DaemonSet in the state.

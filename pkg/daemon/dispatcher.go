@@ -12,7 +12,6 @@ import (
 
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
-	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon/plan"
 )
 
@@ -32,7 +31,7 @@ func newDispatcher(s *scope, done func(plan.Job, plan.Outcome)) *dispatcher {
 }
 
 // start starts the jobs that have room. It returns when a whole plan is needed for the rest, or zero.
-func (d *dispatcher) start(ctx context.Context, decided plan.Plan, writer podWriter, gate config.Gate) (again time.Time) {
+func (d *dispatcher) start(ctx context.Context, decided plan.Plan, writer podWriter, base *plan.Snapshot) (again time.Time) {
 	d.ledger.Remember(decided)
 	for node := range decided.Memos {
 		d.tellRefusal(node)
@@ -41,20 +40,40 @@ func (d *dispatcher) start(ctx context.Context, decided plan.Plan, writer podWri
 		l := d.lanes.of(job.Purpose)
 		switch node := d.Caches.Nodes.Get("", job.Node); {
 		case l.room(time.Now()) > 0:
+			end, ok := d.askGate(job, base.Builtin)
+			if !ok {
+				again = view.Sooner(again, time.Now().Add(askGateAgain))
+				continue
+			}
 			l.running++
 			d.ledger.Begin(job)
 			klog.FromContext(ctx).V(2).Info("Starting a job", "job", job)
-			d.running.Go(func() { d.done(job, writer.do(ctx, job)) })
+			d.running.Go(func() {
+				outcome := writer.do(ctx, job)
+				end(outcome.Steps > 0)
+				d.done(job, outcome)
+			})
 		// Only a whole plan can spend budget. The end of a running job asks for one.
 		case job.Purpose.Rolls():
 			if l.running == 0 {
-				again = l.closedUntil
+				again = view.Sooner(again, l.closedUntil)
 			}
 		default:
-			l.wait(job.Node, node != nil && gate.Closes(&node.Node))
+			l.wait(job.Node, node != nil && base.Gate.Closes(&node.Node))
 		}
 	}
 	return again
+}
+
+// askGateAgain is for a node that was due to open, and stays gated after all. No event of its own need tell us.
+const askGateAgain = time.Second
+
+// askGate reports whether a job may start. Only one that gives a gated node its first pod has to ask.
+func (d *dispatcher) askGate(job plan.Job, builtin bool) (end func(created bool), ok bool) {
+	if !builtin || job.Purpose != plan.Fill || job.Steps[0].Op != plan.Create || d.BeginFirstPod == nil {
+		return func(bool) {}, true
+	}
+	return d.BeginFirstPod(job.Node, d.key)
 }
 
 func (d *dispatcher) finish(f finished, live *appsv1.DaemonSet) {

@@ -177,7 +177,7 @@ func (w *worker) carryOut(ctx context.Context, decided plan.Plan) {
 		client: w.Client, daemonSet: w.owner.object.live, holder: w.snapshotBase.Stored.Holder,
 		cached: func() *appsv1.DaemonSet { return w.cache.DaemonSets.Get(w.key.Namespace, w.key.Name) },
 	}
-	w.wantWhole(view.Sooner(decided.Next, w.jobs.start(ctx, decided, writer, w.snapshotBase.Gate)), true)
+	w.wantWhole(view.Sooner(decided.Next, w.jobs.start(ctx, decided, writer, w.snapshotBase)), true)
 }
 
 func (w *worker) finish(f finished) {

@@ -138,3 +138,15 @@ func (c *Controller) Refused(node string, daemonSet config.Key, message string) 
 	}
 	c.NodeChanged(node)
 }
+
+// BeginFirstPod asks whether a gated node may be given its pod of a DaemonSet, beside the built-in controller. The
+// answer is no while the node is opening. After a yes it does not open until end has been called, or for 10 seconds.
+func (c *Controller) BeginFirstPod(node string, daemonSet config.Key) (end func(created bool), ok bool) {
+	if !c.opener.firstPods.beginCreate(node, daemonSet) {
+		return nil, false
+	}
+	return func(created bool) {
+		c.opener.firstPods.endCreate(node, daemonSet, created)
+		c.NodeChanged(node)
+	}, true
+}

@@ -19,7 +19,8 @@ import (
 // opener decides on the gated nodes, and opens them.
 type opener struct {
 	*scope
-	queue loop
+	queue     loop
+	firstPods *firstPods
 
 	mu      sync.Mutex
 	nodes   map[string]gatedNode
@@ -44,11 +45,17 @@ type gatedNode struct {
 }
 
 func newOpener(s *scope) *opener {
-	return &opener{scope: s, queue: newLoop("gate"), nodes: map[string]gatedNode{}, touched: map[string]time.Time{}}
+	return &opener{
+		scope: s, queue: newLoop("gate"), firstPods: &firstPods{scope: s, nodes: map[string]*turn{}},
+		nodes: map[string]gatedNode{}, touched: map[string]time.Time{},
+	}
 }
 
 // touch syncs a node that is gated, or was until now.
 func (o *opener) touch(name string, gated bool) {
+	if !gated {
+		o.firstPods.forget(name)
+	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	if _, was := o.nodes[name]; was || gated {
@@ -123,6 +130,7 @@ func (o *opener) judge(ctx context.Context, node *view.Node, n *gatedNode, touch
 	o.announce(ctx, node, n)
 	if !d.Open {
 		n.due, n.refusal = time.Time{}, ""
+		o.firstPods.staysGated(node.Name, false)
 		for _, at := range []time.Time{d.Deadline, catchUp(node), labelsDue(node)} {
 			o.queue.wakeAt(node.Name, at, snapshot.Now)
 		}
@@ -130,12 +138,17 @@ func (o *opener) judge(ctx context.Context, node *view.Node, n *gatedNode, touch
 	}
 
 	n.due = cmp.Or(n.due, touched)
+	if from := o.firstPods.beginOpening(node); from.After(snapshot.Now) {
+		o.queue.wakeAt(node.Name, from, snapshot.Now)
+		return true, nil
+	}
 	err := remove(ctx, o.Client, snapshot.Gate, &node.Node, node.Marks, d.Cause == CauseBypass)
 	switch {
 	case err == nil:
 		n.opened = node.ResourceVersion
 		o.announceOpened(ctx, node, n)
 	case refused(err):
+		o.firstPods.staysGated(node.Name, true)
 		snapshot.RemovalRefused = view.Line(err.Error())
 		n.decision = new(Decide(snapshot))
 		o.announce(ctx, node, n)

@@ -138,12 +138,16 @@ func TestLostPatch(t *testing.T) {
 	e.Must(equal("other taints", 3, len(e.Node("node").Spec.Taints)))
 }
 
+func (e *env) denyOpening(node string) (lift func()) {
+	return e.deny("nodes", admissionv1.Update, "!has(object.spec.taints)", func() error {
+		return tc.Err(e.Client.CoreV1().Nodes().Patch(e.Context, node, types.MergePatchType, []byte(`{"spec":{"taints":null}}`), metav1.PatchOptions{DryRun: dryRun}))
+	})
+}
+
 func TestRefusedPatch(t *testing.T) {
 	e := beside(t)
 	e.AddNode("node", tc.Gated)
-	lift := e.deny("nodes", admissionv1.Update, "!has(object.spec.taints)", func() error {
-		return tc.Err(e.Client.CoreV1().Nodes().Patch(e.Context, "node", types.MergePatchType, []byte(`{"spec":{"taints":null}}`), metav1.PatchOptions{DryRun: dryRun}))
-	})
+	lift := e.denyOpening("node")
 	e.roll("", agent("1"))
 	e.held("node", "RemovalRefused", "the test says no")
 	e.Consistently(3*time.Second, func() error {

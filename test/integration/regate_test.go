@@ -290,8 +290,7 @@ func TestAFirstGateRemovedWithKubectlStaysOff(t *testing.T) {
 func TestARebootIsGatedOnlyIfSomethingIsMissingNow(t *testing.T) {
 	e := beside(t).allowRegate()
 	const rule = "rules: [{nodes: pool=gpu, daemonSets: [agent]}]"
-	gpuAgent := agent("1", selecting("pool", "gpu"))
-	e.roll("gate: {"+rule+"}", gpuAgent)
+	e.roll("gate: {"+rule+"}", agent("1"))
 	e.openFleet(1)
 	most := e.watchRegating()
 	bootIDIsCurrent := func() error {
@@ -302,7 +301,7 @@ func TestARebootIsGatedOnlyIfSomethingIsMissingNow(t *testing.T) {
 	e.Eventually(bootIDIsCurrent)
 
 	// The node waits for nothing, so it needs no gate while it starts.
-	e.roll("gate: {regate: {afterReboot: true}, "+rule+"}", gpuAgent)
+	e.roll("gate: {regate: {afterReboot: true}, "+rule+"}", agent("1"))
 	e.ChangeNode("node-1", tc.Tainted(corev1.Taint{Key: corev1.TaintNodeNotReady, Effect: corev1.TaintEffectNoSchedule}))
 	e.Reboot("node-1")
 	e.Eventually(bootIDIsCurrent)

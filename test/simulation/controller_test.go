@@ -47,7 +47,7 @@ func (w *world) startController() {
 	c.gate = untaint.New(untaint.Options{Client: client, Caches: c.caches, State: c.store, Events: recorder{w}, Registry: noRegistry{}})
 	c.daemons = daemon.New(daemon.Options{
 		Client: client, Caches: c.caches, State: c.store, Events: recorder{w},
-		ConfigMap: config.Key{Namespace: namespace, Name: "input"}, Builtin: mode, Refused: c.gate.Refused,
+		ConfigMap: config.Key{Namespace: namespace, Name: "input"}, Builtin: mode, Refused: c.gate.Refused, BeginFirstPod: c.gate.BeginFirstPod,
 	})
 	c.caches.Start(c.ctx, c.gate, c.daemons)
 	c.gate.Watch(c.ctx)

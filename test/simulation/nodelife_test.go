@@ -57,7 +57,8 @@ func (w *world) patchNode(n *node, body *corev1.Node) {
 	case gated && !stays:
 		w.note("gate: opens %s", n.Name)
 		w.checkOpening(n, body.Spec.Taints)
-		n.openedAt, n.regated, n.passedSinceReboot, n.openedByHand = time.Now(), false, true, false
+		w.noteOutrun(n)
+		n.regated, n.passedSinceReboot, n.openedByHand = false, true, false
 	case stays && !gated:
 		w.note("gate: gates %s again", n.Name)
 		w.checkRegating(n, body.Spec.Taints)
@@ -83,7 +84,7 @@ func (w *world) openByHand(n *node) {
 		return
 	}
 	w.note("user: removes the gate of %s", n.Name)
-	n.regated, n.openedAt, n.openedByHand = false, time.Now(), true
+	n.regated, n.forcedAt, n.openedByHand = false, time.Now(), true
 	w.setTaint(n, w.gate.Taint, false)
 	w.followOpenedByHand(n)
 }

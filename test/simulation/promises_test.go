@@ -321,18 +321,25 @@ func (w *world) checkDuplicate(p *pod) {
 	}
 }
 
+// noteOutrun is for a node that we open. Some simulated kubelets start a pod before a watch has told of it.
+func (w *world) noteOutrun(n *node) {
+	for _, set := range w.sets {
+		for _, p := range set.pods[n.Name] {
+			p.outranWatch = p.ran && time.Since(p.born) <= maxDelay
+		}
+	}
+}
+
 // checkAlone is for a pod that is about to be bound.
 func (w *world) checkAlone(p *pod) {
 	for _, other := range p.set.pods[p.node] {
 		if other == p || !other.started() || p.surged || other.surged || !p.ours && !other.ours {
 			continue
 		}
-		// On a gated node the built-in controller may make one that no cache could have shown.
-		if fill := p.ours && !p.waited || other.ours && !other.waited; fill && p.ours != other.ours && p.born.Sub(other.born).Abs() < builtinDelay+reaction {
-			continue
-		}
-		// And when a gate has just opened, its own cache may not show our pod yet.
-		if n := w.node(p.node); !p.ours && p.born.Before(n.openedAt.Add(builtinDelay+reaction)) {
+		// A person who opens the node does not wait for the pod that we are creating.
+		ours := map[bool]*pod{true: p, false: other}[p.ours]
+		byHand := ours.born.Sub(w.node(p.node).forcedAt).Abs() < reaction
+		if p.ours != other.ours && !ours.waited && (byHand || ours.outranWatch) {
 			continue
 		}
 		w.breaks("Alone", "%s starts beside %s", p.label, other.label)

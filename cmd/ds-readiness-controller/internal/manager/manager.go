@@ -115,7 +115,7 @@ func (m *manager) lead(ctx context.Context) error {
 	gate := untaint.New(untaint.Options{Client: gateClient, Caches: cluster, State: store, Events: events, Registry: m.registry})
 	daemons := daemon.New(daemon.Options{
 		Client: client, Caches: cluster, State: store, Events: events, Registry: m.registry,
-		ConfigMap: m.ConfigMap, Builtin: m.Builtin, Refused: gate.Refused,
+		ConfigMap: m.ConfigMap, Builtin: m.Builtin, Refused: gate.Refused, BeginFirstPod: gate.BeginFirstPod,
 	})
 	cluster.Start(ctx, gate, daemons)
 	defer cluster.Wait()

@@ -1,0 +1,121 @@
+package untaint
+
+// This file keeps the Alone promise while a node opens.
+//
+// We give a gated node its first pods, and the built-in controller gives an open node those
+// that it lacks. A node can open before one of our pods is Ready: it may not wait for that
+// DaemonSet, or there may be a bypass or a timeout. If we create that pod just then, the
+// built-in controller sees an open node without it, and creates another.
+//
+// So the two take turns. A node that is due to open gets no pod from us, and an opening
+// waits until the built-in controller can have seen the pods that we have begun to create.
+
+import (
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
+)
+
+const (
+	// longestCreate is how long an opening waits for the answer to a create. It is an admission webhook's default timeout.
+	longestCreate = 10 * time.Second
+	// watchLag is how long a new pod gets to reach the built-in controller's cache. Nothing shows when it has.
+	watchLag = 2 * time.Second
+)
+
+// firstPods decides, for each gated node, whether it is the turn of a create or of the opening.
+type firstPods struct {
+	*scope
+	mu    sync.Mutex
+	nodes map[string]*turn
+}
+
+type turn struct {
+	// unseenUntil is, by DaemonSet, until when the built-in controller may not know of the pod that we create.
+	unseenUntil map[config.Key]time.Time
+	// opening is the version of the node that we may have opened. No other can be, as the patch names it.
+	opening string
+	// refused is set if the node is due to open, and the apiserver does not let it.
+	refused bool
+}
+
+// turnOf returns nil unless the cache shows the node as gated. The lock must be held, so that no [firstPods.forget] is missed.
+func (f *firstPods) turnOf(name string) (*turn, *view.Node) {
+	in, node := f.State.Get().Input(), f.Caches.Nodes.Get("", name)
+	if in == nil || node == nil || !in.Gate.Closes(&node.Node) {
+		return nil, nil
+	}
+	if f.nodes[name] == nil {
+		f.nodes[name] = &turn{unseenUntil: map[config.Key]time.Time{}}
+	}
+	return f.nodes[name], node
+}
+
+// beginCreate reports whether a pod may be created. If so, [firstPods.endCreate] must follow.
+func (f *firstPods) beginCreate(name string, daemonSet config.Key) bool {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	t, node := f.turnOf(name)
+	if t == nil || predatesPatch(node, t.opening) || !t.refused && f.dueToOpen(node) {
+		return false
+	}
+	t.unseenUntil[daemonSet] = time.Now().Add(longestCreate)
+	return true
+}
+
+// dueToOpen is for a node that the opener has yet to look at. Only the opener has the clocks, so no timeout counts.
+func (f *firstPods) dueToOpen(node *view.Node) bool {
+	d := Decide(f.gather(f.State.Get(), node))
+	return d.Open && d.Cause != CauseTimeout
+}
+
+func (f *firstPods) endCreate(name string, daemonSet config.Key, created bool) {
+	f.change(name, func(t *turn) {
+		if delete(t.unseenUntil, daemonSet); created {
+			t.unseenUntil[daemonSet] = time.Now().Add(watchLag)
+		}
+	})
+}
+
+// beginOpening lets no more creates begin. It returns the time from which the node may be opened, which may be zero.
+func (f *firstPods) beginOpening(node *view.Node) (from time.Time) {
+	f.change(node.Name, func(t *turn) {
+		t.opening = node.ResourceVersion
+		for daemonSet, until := range t.unseenUntil {
+			if !f.hasReadyPod(node, daemonSet) {
+				from = view.Latest(from, until)
+			}
+		}
+	})
+	return from
+}
+
+// hasReadyPod counts as proof that the pod has been seen: a kubelet is slower than a watch, and Prompt allows no wait.
+func (f *firstPods) hasReadyPod(node *view.Node, daemonSet config.Key) bool {
+	return slices.ContainsFunc(f.Caches.Own(daemonSet).PodsOn(node.Name), func(pod *view.Pod) bool {
+		return pod.Controller.Name == daemonSet.Name && pod.Serving()
+	})
+}
+
+// staysGated lets creates begin again.
+func (f *firstPods) staysGated(name string, refused bool) {
+	f.change(name, func(t *turn) { t.opening, t.refused = "", refused })
+}
+
+func (f *firstPods) change(name string, edit func(*turn)) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if t, _ := f.turnOf(name); t != nil {
+		edit(t)
+	}
+}
+
+// forget must be called once the cache shows that the node is open or gone.
+func (f *firstPods) forget(name string) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	delete(f.nodes, name)
+}

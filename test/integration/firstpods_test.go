@@ -1,0 +1,86 @@
+package integration
+
+// A node can open before one of our pods is Ready there. It must get that pod once: from us, or from the built-in controller.
+
+import (
+	"net/http"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+
+	tc "github.com/dsreadinesscontroller/ds-readiness-controller/internal/testcluster"
+)
+
+const onlyGPUNodesWait = "gate: {rules: [{nodes: pool=gpu, daemonSets: [agent]}]}"
+
+// eachGotOnePod waits for the Agents of some nodes, and fails if more than those were ever created.
+func (e *env) eachGotOnePod(nodes int) {
+	e.T.Helper()
+	created := func() error { return equal("pods created", nodes, e.Promises.Tally("agent").Created) }
+	e.Eventually(e.has("agent", census{"agent:1 unready": nodes}))
+	e.Eventually(created)
+	e.Consistently(time.Second, created)
+}
+
+func TestANodeThatOpensAtOnceGetsOnePod(t *testing.T) {
+	t.Parallel()
+	const nodes = 20
+	t.Run("it waits for nothing", func(t *testing.T) {
+		e := beside(t)
+		e.scripted(tc.NotReady, everyPod)
+		e.roll(onlyGPUNodesWait, agent("1"))
+		e.opens(e.AddNodes("node", nodes, tc.Gated)...)
+		e.eachGotOnePod(nodes)
+	})
+	t.Run("it joins in a bypass", func(t *testing.T) {
+		e := beside(t)
+		e.scripted(tc.NotReady, everyPod)
+		e.roll("", agent("1"))
+		e.cli("gate", "bypass", "--for", "1h")
+		e.Promises.Excuse(tc.Names("node", nodes)...)
+		e.opens(e.AddNodes("node", nodes, tc.Gated)...)
+		e.eachGotOnePod(nodes)
+	})
+}
+
+func TestAnOpeningWaitsForACreateThatIsUnderWay(t *testing.T) {
+	e := beside(t)
+	e.scripted(tc.NotReady, everyPod)
+	var creating atomic.Bool
+	proxy := e.Proxy()
+	proxy.Intercept(func(r *http.Request) tc.Fault {
+		if r.Method == http.MethodPost && strings.HasSuffix(r.URL.Path, "/pods") {
+			creating.Store(true)
+			return tc.Delay
+		}
+		return tc.NoFault
+	})
+	e.Configure("gate: {rules: [{conditions: [Checked=True]}, {nodes: pool=gpu, daemonSets: [agent]}]}", agent("1"))
+	e.run(proxy.Flag())
+	e.rolledOut()
+
+	e.AddNode("node", tc.Gated)
+	e.Eventually(func() error { return tc.Want(creating.Load(), "no pod is being created") })
+	e.ChangeNodeStatus("node", condition("Checked", corev1.ConditionTrue))
+	e.opens("node")
+	e.Must(equal("pods when the node opened", 1, len(e.pods("agent"))))
+	e.Consistently(tc.DelayedBy, func() error { return equal("pods", 1, len(e.pods("agent"))) })
+	e.eachGotOnePod(1)
+}
+
+func TestANodeThatMayNotOpenGetsItsPodFromUs(t *testing.T) {
+	e := beside(t)
+	e.scripted(tc.NotReady, everyPod)
+	e.AddNode("node", tc.Gated)
+	lift := e.denyOpening("node")
+	e.Configure(onlyGPUNodesWait, agent("1"))
+	e.run()
+	e.Eventually(e.has("agent", census{"agent:1 unready": 1}))
+	e.held("node", "RemovalRefused")
+	lift()
+	e.opens("node")
+	e.eachGotOnePod(1)
+}
