@@ -21,39 +21,40 @@ func (t *tally) add(failing bool) {
 
 func (t tally) mostFail() bool { return 2*t.failing > t.pods }
 
-// tallies counts the pods of some nodes: those of the previous revision, and all.
-func (p *planner) tallies(f *fleet, counts, failing func(*nodeState) bool) (previous, all tally) {
+// tallies counts the pods of some nodes: those of the previous revision, those of the target, and all.
+func (p *planner) tallies(f *fleet, counts, failing func(*nodeState) bool) (previous, target, all tally) {
 	for _, n := range f.nodes {
 		if n.pod == nil || n.Node.Dead || p.onlyStarting(n) || !counts(n) {
 			continue
 		}
 		all.add(failing(n))
-		if p.runsPrevious(n) {
+		switch {
+		case p.runs(n.pod, p.target):
+			target.add(failing(n))
+		case p.previous != nil && p.runs(n.pod, p.previous):
 			previous.add(failing(n))
 		}
 	}
-	return previous, all
+	return previous, target, all
 }
 
 // takeStock notes how the fleet's pods are doing as a whole.
 func (p *planner) takeStock(f *fleet) {
 	every := func(*nodeState) bool { return true }
-	previous, all := p.tallies(f, every, func(n *nodeState) bool { return !n.pod.Ready })
+	previous, _, all := p.tallies(f, every, func(n *nodeState) bool { return !n.pod.Ready })
 	f.mostlyBroken, f.previousWorks = all.mostFail(), 2*previous.failing < previous.pods
 }
 
-func (p *planner) runsPrevious(n *nodeState) bool {
-	return p.previous != nil && p.runs(n.pod, p.previous) && !p.runs(n.pod, p.target)
-}
-
-// outage reports whether a verdict is pending while most pods of the previous
-// revision, and most pods in all, are failing too.
+// outage reports whether a verdict is pending while most pods are failing: of the
+// previous revision, of the target if it has any, and in all.
 func (p *planner) outage(f *fleet) bool {
 	if !slices.ContainsFunc(f.nodes, p.verdictPending) {
 		return false
 	}
-	previous, all := p.tallies(f, p.canShowOutage, func(n *nodeState) bool { return !n.memo.pod.working() || p.crashLoops(&n.memo.pod) })
-	return previous.mostFail() && all.mostFail()
+	previous, target, all := p.tallies(f, p.canShowOutage, func(n *nodeState) bool { return !n.memo.pod.working() || p.crashLoops(&n.memo.pod) })
+	// Otherwise it is the previous revision that is broken, and waiting would keep its fix from the fleet.
+	failAlike := target.pods == 0 || target.mostFail()
+	return previous.mostFail() && all.mostFail() && failAlike
 }
 
 func (p *planner) verdictPending(n *nodeState) bool {
