@@ -21,40 +21,40 @@ func (t *tally) add(failing bool) {
 
 func (t tally) mostFail() bool { return 2*t.failing > t.pods }
 
-// tallies counts the pods of some nodes: those of the previous revision, those of the target, and all.
-func (p *planner) tallies(f *fleet, counts, failing func(*nodeState) bool) (previous, target, all tally) {
+// tallies counts the pods of some nodes: those of the previous revision, and all.
+func (p *planner) tallies(f *fleet, counts, failing func(*nodeState) bool) (previous, all tally) {
 	for _, n := range f.nodes {
 		if n.pod == nil || n.Node.Dead || p.onlyStarting(n) || !counts(n) {
 			continue
 		}
 		all.add(failing(n))
-		switch {
-		case p.runs(n.pod, p.target):
-			target.add(failing(n))
-		case p.previous != nil && p.runs(n.pod, p.previous):
+		if p.runsPrevious(n) {
 			previous.add(failing(n))
 		}
 	}
-	return previous, target, all
+	return previous, all
 }
 
 // takeStock notes how the fleet's pods are doing as a whole.
 func (p *planner) takeStock(f *fleet) {
 	every := func(*nodeState) bool { return true }
-	previous, _, all := p.tallies(f, every, func(n *nodeState) bool { return !n.pod.Ready })
+	previous, all := p.tallies(f, every, func(n *nodeState) bool { return !n.pod.Ready })
 	f.mostlyBroken, f.previousWorks = all.mostFail(), 2*previous.failing < previous.pods
+	f.canaryWorks = p.candidate != nil && slices.ContainsFunc(f.nodes, func(n *nodeState) bool { return p.runs(n.pod, p.candidate) && p.available(n, n.pod) })
 }
 
-// outage reports whether a verdict is pending while most pods are failing: of the
-// previous revision, of the target if it has any, and in all.
+func (p *planner) runsPrevious(n *nodeState) bool {
+	return p.previous != nil && p.runs(n.pod, p.previous) && !p.runs(n.pod, p.target)
+}
+
+// outage reports whether a verdict is pending while most pods of the previous
+// revision, and most pods in all, are failing too.
 func (p *planner) outage(f *fleet) bool {
 	if !slices.ContainsFunc(f.nodes, p.verdictPending) {
 		return false
 	}
-	previous, target, all := p.tallies(f, p.canShowOutage, func(n *nodeState) bool { return !n.memo.pod.working() || p.crashLoops(&n.memo.pod) })
-	// Otherwise it is the previous revision that is broken, and waiting would keep its fix from the fleet.
-	failAlike := target.pods == 0 || target.mostFail()
-	return previous.mostFail() && all.mostFail() && failAlike
+	previous, all := p.tallies(f, p.canShowOutage, func(n *nodeState) bool { return !n.memo.pod.working() || p.crashLoops(&n.memo.pod) })
+	return previous.mostFail() && all.mostFail()
 }
 
 func (p *planner) verdictPending(n *nodeState) bool {

@@ -54,7 +54,9 @@ type fleet struct {
 	mostlyBroken bool
 	// previousWorks is set if the previous revision has pods, and most of them are Ready.
 	previousWorks bool
-	budget        budget
+	// canaryWorks is set if some node has an available pod of the candidate.
+	canaryWorks bool
+	budget      budget
 }
 
 func (p *planner) assess(nodes []*nodeState) *fleet {

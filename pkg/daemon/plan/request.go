@@ -73,7 +73,9 @@ func (p *planner) answerRequest(f *fleet) *Record {
 
 // skip also takes the node's experiment off the count of those with no answer, so that a rollout which they stopped goes on.
 func (p *planner) skip(r Record, n *nodeState) Record {
-	gaveNoAnswer := p.knownBad(n) || p.found(n, Inconclusive) != nil
+	gaveNoAnswer := slices.ContainsFunc(p.findings[n.Node.UID], func(f Finding) bool {
+		return (f.Kind == BadNode || f.Kind == Inconclusive) && !f.Experiment.Before(r.Since)
+	})
 	if gaveNoAnswer && p.found(n, Skipped) == nil && r.NoAnswers.Count > 0 {
 		r.NoAnswers.Count--
 	}
