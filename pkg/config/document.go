@@ -235,7 +235,20 @@ func (d Document) lineOf(field string) int {
 // hasTag reports whether a field's value starts with a single !, which YAML takes for a tag and drops.
 func (d Document) hasTag(field string) bool {
 	node, _ := d.find(field)
-	return node != nil && node.Style&yamlv3.TaggedStyle != 0 && !strings.HasPrefix(node.Tag, "!!")
+	switch {
+	case node == nil:
+		return false
+	case node.Style&yamlv3.TaggedStyle != 0:
+		return !strings.HasPrefix(node.Tag, "!!")
+	// The value is in quotes, or is a block of text.
+	case node.Style != 0:
+		return false
+	// The parser keeps no trace of a ! that stands alone, but the value starts there.
+	default:
+		lines := strings.Split(string(d.text), "\n")
+		line := []rune(lines[min(node.Line, len(lines))-1])
+		return node.Column <= len(line) && line[node.Column-1] == '!'
+	}
 }
 
 // find returns a field's value, or nil, and the line for [Document.lineOf].
