@@ -29,8 +29,8 @@ func Force(ctx context.Context, client kubernetes.Interface, gate config.Gate, n
 
 func remove(ctx context.Context, client kubernetes.Interface, gate config.Gate, node *corev1.Node, had view.Marks, forced bool) error {
 	marks := view.Marks{BootID: node.Status.NodeInfo.BootID, Taint: had.Taint, Suspended: forced}
-	// A node that is forced open has not passed in this boot, so its pods' status from an earlier one must still not count.
-	if forced && had.BootID != "" {
+	// A node that is forced open has not passed in this boot, and perhaps in none.
+	if forced {
 		marks.BootID = had.BootID
 	}
 	if i := slices.IndexFunc(node.Spec.Taints, gate.Is); i >= 0 {

@@ -152,7 +152,11 @@ func marksWhileOpen(snapshot Snapshot, all results) view.Marks {
 		marks.Regated, marks.Suspended = "", true
 	}
 	if marks.Suspended && !all.some(func(r result) bool { return r.subject != nil && r.fails() }) {
-		marks.Suspended, marks.BootID = false, boot
+		marks.Suspended = false
+		// The reboot is dealt with. But a node that has never passed has not done so by having its pods.
+		if marks.BootID != "" {
+			marks.BootID = boot
+		}
 	}
 	// A node that passes every check needs no gate for this boot, whether or not it ever had one.
 	if (marks.BootID != "" || snapshot.Gate.Regate.On() && len(all) > 0) && all.first() == nil {
@@ -173,7 +177,7 @@ func spares(snapshot Snapshot, all results, marks view.Marks) Spared {
 	case all.some(func(r result) bool { return r.subject != nil && !r.skipped && r.subject.lockedOutBy(taint) }):
 		return SparedLockedOut
 	// It may never have had the driver, condition or resource that it would wait for.
-	case !marks.Passed() && all.some(func(r result) bool { return r.subject == nil && r.fails() }):
+	case marks.BootID == "" && all.some(func(r result) bool { return r.subject == nil && r.fails() }):
 		return SparedLockedOut
 	default:
 		return ""

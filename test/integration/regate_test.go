@@ -317,3 +317,18 @@ func TestReleaseOfTheGateAlone(t *testing.T) {
 	e.Must(contains(e.cli("release", "--open-gates"), "from 1 node", "uninstall the controller"))
 	e.Eventually(e.metric(1, "dsreadiness_unready_open_nodes", "OpenedByHand"))
 }
+
+func TestANodeThatWasOnlyEverForcedOpenIsNotGated(t *testing.T) {
+	e := beside(t).allowRegate()
+	e.roll("gate: {regate: {afterUnready: 1s, afterReboot: true}, rules: [{conditions: [GPUHealthy=True]}]}", agent("1"))
+	e.AddNode("node", tc.Gated)
+	e.held("node", "ConditionMissing")
+	e.Eventually(e.has("agent", census{"agent:1": 1}))
+	e.cli("gate", "open", "node")
+	e.Eventually(func() error { return equal("the suspension", "", e.Node("node").Annotations[names.RegateSuspended]) })
+
+	e.scripted(tc.NotReady, everyPod)
+	e.Reboot("node")
+	e.Eventually(e.metric(1, "dsreadiness_unready_open_nodes", "WouldNotReopen"))
+	e.Must(e.gated(false, "node")())
+}
