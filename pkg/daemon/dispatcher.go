@@ -1,6 +1,7 @@
 package daemon
 
 import (
+	"cmp"
 	"context"
 	"sync"
 	"time"
@@ -24,10 +25,13 @@ type dispatcher struct {
 	// done is called from a job's own goroutine.
 	done    func(plan.Job, plan.Outcome)
 	refused sets.Set[string] // nodes whose first pod admission refuses
+	// turnedAway nodes were opening when we asked to give them a pod. They are planned again at askAgain, in case they stay gated.
+	turnedAway sets.Set[string]
+	askAgain   time.Time
 }
 
 func newDispatcher(s *scope, done func(plan.Job, plan.Outcome)) *dispatcher {
-	return &dispatcher{scope: s, lanes: newLanes(), done: done, refused: sets.New[string]()}
+	return &dispatcher{scope: s, lanes: newLanes(), done: done, refused: sets.New[string](), turnedAway: sets.New[string]()}
 }
 
 // start starts the jobs that have room. It returns when a whole plan is needed for the rest, or zero.
@@ -42,7 +46,8 @@ func (d *dispatcher) start(ctx context.Context, decided plan.Plan, writer podWri
 		case l.room(time.Now()) > 0:
 			end, ok := d.askGate(job, base.Builtin)
 			if !ok {
-				again = view.Sooner(again, time.Now().Add(askGateAgain))
+				d.turnedAway.Insert(job.Node)
+				d.askAgain = cmp.Or(d.askAgain, time.Now().Add(time.Second))
 				continue
 			}
 			l.running++
@@ -56,7 +61,7 @@ func (d *dispatcher) start(ctx context.Context, decided plan.Plan, writer podWri
 		// Only a whole plan can spend budget. The end of a running job asks for one.
 		case job.Purpose.Rolls():
 			if l.running == 0 {
-				again = view.Sooner(again, l.closedUntil)
+				again = l.closedUntil
 			}
 		default:
 			l.wait(job.Node, node != nil && base.Gate.Closes(&node.Node))
@@ -65,8 +70,18 @@ func (d *dispatcher) start(ctx context.Context, decided plan.Plan, writer podWri
 	return again
 }
 
-// askGateAgain is for a node that was due to open, and stays gated after all. No event of its own need tell us.
-const askGateAgain = time.Second
+// takeWaiting returns the nodes whose jobs could not start, and are due to be planned again.
+func (d *dispatcher) takeWaiting() sets.Set[string] {
+	nodes := d.lanes.takeWaiting(time.Now())
+	if due(d.askAgain) {
+		nodes, d.askAgain = nodes.Union(d.turnedAway), time.Time{}
+		d.turnedAway.Clear()
+	}
+	return nodes
+}
+
+// nextWaiting is when time alone gives [dispatcher.takeWaiting] a node, or zero.
+func (d *dispatcher) nextWaiting() time.Time { return view.Sooner(d.lanes.nextRoom(), d.askAgain) }
 
 // askGate reports whether a job may start. Only one that gives a gated node its first pod has to ask.
 func (d *dispatcher) askGate(job plan.Job, builtin bool) (end func(created bool), ok bool) {

@@ -92,7 +92,7 @@ func (w *worker) nextDue() time.Time {
 	if w.snapshotBase == nil {
 		return w.owner.due
 	}
-	return view.Sooner(view.Sooner(w.owner.due, w.pacer.due), w.jobs.lanes.nextRoom())
+	return view.Sooner(view.Sooner(w.owner.due, w.pacer.due), w.jobs.nextWaiting())
 }
 
 func (w *worker) setBase(base *plan.Snapshot) {
@@ -129,12 +129,12 @@ func (w *worker) snapshot(nodes sets.Set[string]) plan.Snapshot {
 	return snapshot
 }
 
-// syncNodes serves the nodes that have changed, and those that wait for room.
+// syncNodes serves the nodes that have changed, and those that wait for room or for their turn.
 func (w *worker) syncNodes(ctx context.Context, changed sets.Set[string]) {
 	if len(changed) > 0 {
 		w.wantWhole(time.Now(), false)
 	}
-	for _, nodes := range []sets.Set[string]{w.jobs.lanes.takeWaiting(time.Now()), changed} {
+	for _, nodes := range []sets.Set[string]{w.jobs.takeWaiting(), changed} {
 		if len(nodes) > 0 {
 			w.carryOut(ctx, plan.Decide(w.snapshot(nodes)))
 		}

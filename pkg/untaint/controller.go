@@ -139,8 +139,9 @@ func (c *Controller) Refused(node string, daemonSet config.Key, message string) 
 	c.NodeChanged(node)
 }
 
-// BeginFirstPod asks whether a gated node may be given its pod of a DaemonSet, beside the built-in controller. The
-// answer is no while the node is opening. After a yes it does not open until end has been called, or for 10 seconds.
+// BeginFirstPod asks whether a node may be given its pod of a DaemonSet, beside the built-in controller. The answer is
+// no if the node is open or opening. After a yes, the caller must call end once its create has an answer, and
+// the node's opening waits a short while for that pod.
 func (c *Controller) BeginFirstPod(node string, daemonSet config.Key) (end func(created bool), ok bool) {
 	if !c.opener.firstPods.beginCreate(node, daemonSet) {
 		return nil, false

@@ -5,7 +5,7 @@ package untaint
 // We give a gated node its first pods, and the built-in controller gives an open node those
 // that it lacks. A node can open before one of our pods is Ready: it may not wait for that
 // DaemonSet, or there may be a bypass or a timeout. If we create that pod just then, the
-// built-in controller sees an open node without it, and creates another.
+// built-in controller sees an open node without it, and creates a second one.
 //
 // So the two take turns. A node that is due to open gets no pod from us, and an opening
 // waits until the built-in controller can have seen the pods that we have begun to create.
@@ -20,10 +20,12 @@ import (
 )
 
 const (
-	// longestCreate is how long an opening waits for the answer to a create. It is an admission webhook's default timeout.
-	longestCreate = 10 * time.Second
+	// longestCreate is how long an opening waits for the answer to a create. By default a webhook may take 10 s.
+	longestCreate = 15 * time.Second
 	// watchLag is how long a new pod gets to reach the built-in controller's cache. Nothing shows when it has.
 	watchLag = 2 * time.Second
+	// stuckAfter is how long a node that fails to open goes without its pods. A webhook on nodes may need one of them.
+	stuckAfter = 5 * time.Second
 )
 
 // firstPods decides, for each gated node, whether it is the turn of a create or of the opening.
@@ -34,12 +36,12 @@ type firstPods struct {
 }
 
 type turn struct {
-	// unseenUntil is, by DaemonSet, until when the built-in controller may not know of the pod that we create.
-	unseenUntil map[config.Key]time.Time
-	// opening is the version of the node that we may have opened. No other can be, as the patch names it.
+	// openFrom has, for each DaemonSet whose pod we create, the time from which that pod lets the node open.
+	openFrom map[config.Key]time.Time
+	// opening is the resource version of the node that our patch names. While the cache shows that version, the node may be open.
 	opening string
-	// refused is set if the node is due to open, and the apiserver does not let it.
-	refused bool
+	// stuck is set if the node is due to open, and the apiserver does not let it.
+	stuck bool
 }
 
 // turnOf returns nil unless the cache shows the node as gated. The lock must be held, so that no [firstPods.forget] is missed.
@@ -49,7 +51,7 @@ func (f *firstPods) turnOf(name string) (*turn, *view.Node) {
 		return nil, nil
 	}
 	if f.nodes[name] == nil {
-		f.nodes[name] = &turn{unseenUntil: map[config.Key]time.Time{}}
+		f.nodes[name] = &turn{openFrom: map[config.Key]time.Time{}}
 	}
 	return f.nodes[name], node
 }
@@ -59,10 +61,10 @@ func (f *firstPods) beginCreate(name string, daemonSet config.Key) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	t, node := f.turnOf(name)
-	if t == nil || predatesPatch(node, t.opening) || !t.refused && f.dueToOpen(node) {
+	if t == nil || predatesPatch(node, t.opening) || !t.stuck && f.dueToOpen(node) {
 		return false
 	}
-	t.unseenUntil[daemonSet] = time.Now().Add(longestCreate)
+	t.openFrom[daemonSet] = time.Now().Add(longestCreate)
 	return true
 }
 
@@ -74,26 +76,26 @@ func (f *firstPods) dueToOpen(node *view.Node) bool {
 
 func (f *firstPods) endCreate(name string, daemonSet config.Key, created bool) {
 	f.change(name, func(t *turn) {
-		if delete(t.unseenUntil, daemonSet); created {
-			t.unseenUntil[daemonSet] = time.Now().Add(watchLag)
+		if delete(t.openFrom, daemonSet); created {
+			t.openFrom[daemonSet] = time.Now().Add(watchLag)
 		}
 	})
 }
 
-// beginOpening lets no more creates begin. It returns the time from which the node may be opened, which may be zero.
+// beginOpening lets no create begin on this version of the node. It returns the time from which the node may be opened, which may be zero.
 func (f *firstPods) beginOpening(node *view.Node) (from time.Time) {
 	f.change(node.Name, func(t *turn) {
 		t.opening = node.ResourceVersion
-		for daemonSet, until := range t.unseenUntil {
+		for daemonSet, at := range t.openFrom {
 			if !f.hasReadyPod(node, daemonSet) {
-				from = view.Latest(from, until)
+				from = view.Latest(from, at)
 			}
 		}
 	})
 	return from
 }
 
-// hasReadyPod counts as proof that the pod has been seen: a kubelet is slower than a watch, and Prompt allows no wait.
+// hasReadyPod ends the wait. We take a kubelet to be slower than a watch, so that most nodes open with no delay.
 func (f *firstPods) hasReadyPod(node *view.Node, daemonSet config.Key) bool {
 	return slices.ContainsFunc(f.Caches.Own(daemonSet).PodsOn(node.Name), func(pod *view.Pod) bool {
 		return pod.Controller.Name == daemonSet.Name && pod.Serving()
@@ -101,8 +103,8 @@ func (f *firstPods) hasReadyPod(node *view.Node, daemonSet config.Key) bool {
 }
 
 // staysGated lets creates begin again.
-func (f *firstPods) staysGated(name string, refused bool) {
-	f.change(name, func(t *turn) { t.opening, t.refused = "", refused })
+func (f *firstPods) staysGated(name string, stuck bool) {
+	f.change(name, func(t *turn) { t.opening, t.stuck = "", stuck })
 }
 
 func (f *firstPods) change(name string, edit func(*turn)) {

@@ -156,6 +156,9 @@ func (o *opener) judge(ctx context.Context, node *view.Node, n *gatedNode, touch
 			n.refusal = snapshot.RemovalRefused
 			o.event(ctx, node, corev1.EventTypeWarning, names.EventRemovalRefused, n.refusal)
 		}
+	// At first a failed patch may be one that has landed, and only lost its reply.
+	case !apierrors.IsConflict(err) && time.Since(n.due) >= stuckAfter:
+		o.firstPods.staysGated(node.Name, true)
 	}
 	return true, err
 }

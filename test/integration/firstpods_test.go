@@ -84,3 +84,23 @@ func TestANodeThatMayNotOpenGetsItsPodFromUs(t *testing.T) {
 	e.opens("node")
 	e.eachGotOnePod(1)
 }
+
+func TestANodeThatFailsToOpenGetsItsPodFromUs(t *testing.T) {
+	e := beside(t)
+	e.scripted(tc.NotReady, everyPod)
+	proxy := e.Proxy()
+	proxy.Intercept(func(r *http.Request) tc.Fault {
+		if r.Method == http.MethodPatch && r.URL.Path == "/api/v1/nodes/node" {
+			return tc.FailEarly
+		}
+		return tc.NoFault
+	})
+	e.Configure(onlyGPUNodesWait, agent("1"))
+	e.run(proxy.Flag())
+	e.AddNode("node", tc.Gated)
+	e.Eventually(e.has("agent", census{"agent:1 unready": 1}))
+	e.Must(e.gated(true, "node")())
+	proxy.Intercept(nil)
+	e.opens("node")
+	e.eachGotOnePod(1)
+}

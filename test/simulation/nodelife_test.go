@@ -84,7 +84,10 @@ func (w *world) openByHand(n *node) {
 		return
 	}
 	w.note("user: removes the gate of %s", n.Name)
-	n.regated, n.forcedAt, n.openedByHand = false, time.Now(), true
+	n.regated, n.openedByHand = false, true
+	for _, set := range w.sets {
+		set.racedAt[n.Name] = time.Now()
+	}
 	w.setTaint(n, w.gate.Taint, false)
 	w.followOpenedByHand(n)
 }

@@ -49,7 +49,7 @@ type node struct {
 	images []string // that it has pulled
 	// registered and everRegistered are about the CSI driver.
 	registered, everRegistered bool
-	gatedAt, forcedAt          time.Time
+	gatedAt                    time.Time
 	// changedAt is the last change of its taints or its readiness.
 	changedAt time.Time
 	// startedAt is when it last became Ready, or got its labels.

@@ -41,8 +41,6 @@ type pod struct {
 	gone, tending        bool
 	// duplicate marks the built-in controller's pod after a late hand-over, if our cache shows it soon enough to count it.
 	duplicate bool
-	// outranWatch is set if the pod was Ready, and its node open, before the built-in controller need have seen it.
-	outranWatch bool
 
 	born, bound, handedOver, deleted, wakeAt time.Time
 	shown                                    condition

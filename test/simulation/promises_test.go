@@ -41,6 +41,8 @@ type evidence struct {
 	forgotten sets.Set[string]
 	// goneAt is when a pod last left each node, and heldGoneAt when a held one did.
 	goneAt, heldGoneAt map[string]time.Time
+	// racedAt is when each node last opened with no time for the built-in controller to see our pod.
+	racedAt map[string]time.Time
 	// meddledAt is when somebody else last deleted or evicted a pod.
 	meddledAt time.Time
 
@@ -67,6 +69,7 @@ func newEvidence() evidence {
 		wasReady: sets.New[string](), wasStored: sets.New[string](), failedOn: map[string]sets.Set[string]{},
 		harmed: sets.New[string](), lost: sets.New[string](), commands: sets.New[plan.Verb](),
 		forgotten: sets.New[string](), skipped: sets.New[string](), goneAt: map[string]time.Time{}, heldGoneAt: map[string]time.Time{},
+		racedAt: map[string]time.Time{},
 	}
 }
 
@@ -324,8 +327,8 @@ func (w *world) checkDuplicate(p *pod) {
 // noteOutrun is for a node that we open. Some simulated kubelets start a pod before a watch has told of it.
 func (w *world) noteOutrun(n *node) {
 	for _, set := range w.sets {
-		for _, p := range set.pods[n.Name] {
-			p.outranWatch = p.ran && time.Since(p.born) <= maxDelay
+		if slices.ContainsFunc(set.pods[n.Name], func(p *pod) bool { return p.ran && time.Since(p.born) <= maxDelay }) {
+			set.racedAt[n.Name] = time.Now()
 		}
 	}
 }
@@ -336,10 +339,8 @@ func (w *world) checkAlone(p *pod) {
 		if other == p || !other.started() || p.surged || other.surged || !p.ours && !other.ours {
 			continue
 		}
-		// A person who opens the node does not wait for the pod that we are creating.
-		ours := map[bool]*pod{true: p, false: other}[p.ours]
-		byHand := ours.born.Sub(w.node(p.node).forcedAt).Abs() < reaction
-		if p.ours != other.ours && !ours.waited && (byHand || ours.outranWatch) {
+		builtins := map[bool]*pod{true: other, false: p}[p.ours]
+		if !builtins.ours && builtins.born.Before(p.set.racedAt[p.node].Add(builtinDelay+reaction)) {
 			continue
 		}
 		w.breaks("Alone", "%s starts beside %s", p.label, other.label)

@@ -57,7 +57,7 @@ func bypassCommand(s *session) *cobra.Command {
 		Use:   "bypass --for DURATION",
 		Short: "Open every node, and those that join for a while",
 		Long: `Opens every gated node now. Until the bypass ends, the controller also opens each node
-that joins, and gates none again. Pods are placed and rolled as before.`,
+that joins, and gates none again. Rollouts go on as before.`,
 		Example: `  ds-readiness-controller gate bypass --for 30m
   ds-readiness-controller gate bypass --for 0    # end it now`,
 		Args: cobra.NoArgs,
