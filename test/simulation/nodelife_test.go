@@ -5,6 +5,7 @@ package simulation
 import (
 	"fmt"
 	"maps"
+	"slices"
 	"testing/synctest"
 	"time"
 
@@ -30,7 +31,12 @@ func (w *world) label(n *node) {
 // reboot is over before anybody notices that the node was away. The kubelet reports the
 // new boot ID at once, and its pods, which are starting again, only after a while.
 func (w *world) reboot(n *node, reportsAfter time.Duration) {
-	if n.dead {
+	if n.dead || w.node(n.Name) != n {
+		return
+	}
+	// No machine is back within a second of its last report, and the apiserver's times could not order the two.
+	if w.reportedWithin(n, time.Second) {
+		w.after(time.Second, func() { w.reboot(n, reportsAfter) })
 		return
 	}
 	w.note("world: %s reboots", n.Name)
@@ -48,6 +54,12 @@ func (w *world) reboot(n *node, reportsAfter time.Duration) {
 	}
 	w.setTaints(n, n.without())
 	w.at(n.reportsAt, func() { w.nodeChanged(n) })
+}
+
+func (w *world) reportedWithin(n *node, d time.Duration) bool {
+	return slices.ContainsFunc(w.sets, func(set *daemonSet) bool {
+		return slices.ContainsFunc(set.pods[n.Name], func(p *pod) bool { return time.Since(p.shownSince) < d })
+	})
 }
 
 // patchNode serves a patch of the controller's.
