@@ -42,7 +42,7 @@ var sparedMeanings = map[Spared]string{
 	SparedDryRun:    "gate.dryRun is set",
 	SparedBypass:    "the gate is bypassed",
 	SparedByHand:    "a person opened it, which holds until its required pods are Ready",
-	SparedRollout:   "a rollout of ours has replaced the pod, or is under way",
+	SparedRollout:   "a rollout of ours is under way, or has replaced the pod and none has been Ready since; cordon the node if that lasts",
 	SparedLockedOut: "it could not open again, as a required DaemonSet is missing, unreadable or unable to run there, or the node never passed its other checks",
 	SparedLimit:     "gate.regate.maxNodes nodes are gated already",
 	SparedRefused:   "the apiserver refuses the taint; set allowRegate in the chart",

@@ -175,6 +175,25 @@ func (e *env) rolledOutSoon() {
 	e.rolledOut()
 }
 
+func TestReturningToTheGateAlone(t *testing.T) {
+	e := beside(t)
+	e.roll("", agent("1"))
+	e.openFleet(2)
+	stays := e.unrestarted("agent")
+
+	e.roll("gate: {placement: builtin}", agent("1"))
+	e.Must(contains(e.cli("release"), "unless you keep the controller for the gate alone"))
+	e.roll("gate: {rules: [{daemonSets: [" + tc.Namespace + "/agent]}]}")
+	e.Consistently(2*time.Second, stays)
+	e.Must(equal("the strategy", appsv1.RollingUpdateDaemonSetStrategyType, e.stored("agent").Spec.UpdateStrategy.Type))
+
+	e.scripted(tc.NotReady, on("new"))
+	e.AddNode("new", tc.Gated)
+	e.held("new", "PodNotReady")
+	e.Kubelets.Script(nil)
+	e.opens("new")
+}
+
 func TestAnotherTeamsDaemonSetIsMissingOrDoesNotTolerateTheGate(t *testing.T) {
 	e := withOtherTeam(t)
 	e.roll(waitForPlugin, agent("1"))

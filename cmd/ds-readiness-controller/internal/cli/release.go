@@ -30,6 +30,7 @@ type handedBack struct {
 	Taint      string            `json:"taint"`
 
 	gateAlone bool
+	placement config.Placement
 }
 
 func (h handedBack) write(p *page) {
@@ -45,6 +46,10 @@ func (h handedBack) write(p *page) {
 	if h.gateAlone {
 		p.line("The ConfigMap holds no DaemonSet, and the controller keeps the gate for as long as it runs. To leave, stop")
 		p.line("registering nodes with the taint %s, uninstall the controller, and run `gate open --all`.", h.Taint)
+		return
+	}
+	if h.placement == config.PlacementBuiltin {
+		p.line("Stop registering nodes with the taint %s, unless you keep the controller for the gate alone.", h.Taint)
 		return
 	}
 	p.line("Stop registering nodes with the taint %s: nothing will place their pods.", h.Taint)
@@ -75,7 +80,7 @@ func (s *session) release(ctx context.Context, openGates bool) error {
 		return err
 	}
 	gate := s.lastGate(ctx, inst)
-	result := handedBack{Taint: gate.Taint.Key, gateAlone: inst.Accepted != nil && len(keys) == 0}
+	result := handedBack{Taint: gate.Taint.Key, placement: gate.Placement, gateAlone: inst.Accepted != nil && len(keys) == 0}
 	var failures []error
 	if err := s.withdraw(ctx, keys, inst.uid()); err != nil {
 		return err
