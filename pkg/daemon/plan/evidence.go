@@ -41,8 +41,8 @@ type evidence struct {
 
 	// outage is set while most pods fail, and most pods of the previous revision among them.
 	outage bool
-	// canaryWorks is set if the candidate is available on some node.
-	canaryWorks bool
+	// candidateMends is set if the candidate is available on a node whose old pod was failing. In a true outage it would fail there too.
+	candidateMends bool
 	// haltsRollout is set under onFailure: pause, if the release cannot survive another failure.
 	haltsRollout bool
 
@@ -95,7 +95,7 @@ func (p *planner) newPodEvidence(n *nodeState, f *fleet) evidence {
 	pod := n.newest()
 	h, e := n.healthOf(pod), p.podEvidence(n, pod)
 	e.comparable, e.knownBad = p.takes(n, p.previous) && n.fit.Start, p.knownBad(n)
-	e.canaryWorks = f.canaryWorks
+	e.candidateMends = f.candidateMends
 	e.registryUnreachable = h.pull == view.PullUnreachable
 	e.haltsRollout = p.Rollout.OnFailure == config.FailurePause && len(f.confirmed) >= p.failureLimit(f)
 	// The rest is about a pod that has taken the old one's place.
@@ -127,7 +127,7 @@ func (p *planner) experimentEvidence(n *nodeState, pod *view.Pod, origin *view.O
 	e.noRoom = e.noRoom || p.restoreEnded(n, origin)
 	e.registryUnreachable = origin.Cause == view.PullFailed
 	e.stumbled, e.repeated = h.stumbled, origin.Restores > 1
-	e.afterOutage, e.canaryWorks = origin.AfterOutage, f.canaryWorks
+	e.afterOutage, e.candidateMends = origin.AfterOutage, f.candidateMends
 	steadyAt := p.steadyAt(h, origin)
 	e.steady = p.available(n, pod) && p.timers.passed(steadyAt)
 	switch {

@@ -40,7 +40,11 @@ func (p *planner) takeStock(f *fleet) {
 	every := func(*nodeState) bool { return true }
 	previous, all := p.tallies(f, every, func(n *nodeState) bool { return !n.pod.Ready })
 	f.mostlyBroken, f.previousWorks = all.mostFail(), 2*previous.failing < previous.pods
-	f.canaryWorks = p.candidate != nil && slices.ContainsFunc(f.nodes, func(n *nodeState) bool { return p.runs(n.pod, p.candidate) && p.available(n, n.pod) })
+	f.candidateMends = p.candidate != nil && slices.ContainsFunc(f.nodes, p.mendedByCandidate)
+}
+
+func (p *planner) mendedByCandidate(n *nodeState) bool {
+	return p.failedBeforeUpdate(n) && p.runs(n.pod, p.candidate) && p.available(n, n.pod)
 }
 
 func (p *planner) runsPrevious(n *nodeState) bool {

@@ -54,9 +54,9 @@ type fleet struct {
 	mostlyBroken bool
 	// previousWorks is set if the previous revision has pods, and most of them are Ready.
 	previousWorks bool
-	// canaryWorks is set if some node has an available pod of the candidate.
-	canaryWorks bool
-	budget      budget
+	// candidateMends is set if an available pod of the candidate has taken the place of a failing one.
+	candidateMends bool
+	budget         budget
 }
 
 func (p *planner) assess(nodes []*nodeState) *fleet {

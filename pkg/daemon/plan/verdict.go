@@ -103,8 +103,8 @@ var newPodRules = []rule{
 	{"the node's pod was already failing", func(e evidence) bool { return e.alreadyFailing && (e.overdue || e.visibleTrouble) }, verdict{action: report}},
 	// The pod may only be starting, or have crashed once.
 	{"the deadline has not passed", func(e evidence) bool { return !e.overdue }, verdict{action: wait}},
-	// The previous revision may be broken for good, and the candidate its fix. The node is judged once most pods work.
-	{"old pods are failing too, and another canary works", func(e evidence) bool { return e.outage && e.canaryWorks }, verdict{action: report}},
+	// The candidate is the fix of a broken revision, and must not wait for that to recover. The node is judged after the promotion.
+	{"old pods are failing too, and the candidate has mended a node", func(e evidence) bool { return e.outage && e.candidateMends }, verdict{action: report}},
 	{"old pods are failing too", func(e evidence) bool { return e.outage }, verdict{action: wait}},
 	// A pod that no kubelet has tried says nothing about the release. Had it only lacked
 	// room, and were there a revision to go back to, an earlier rule would have applied.
@@ -122,7 +122,7 @@ var newPodRules = []rule{
 // experimentRules are for a node that has been given the previous revision by an experiment.
 var experimentRules = []rule{
 	// As in newPodRules, the node must not keep a fix from the others.
-	{"old pods are failing everywhere, and another canary works", func(e evidence) bool { return e.outage && e.canaryWorks && e.overdue }, verdict{action: report}},
+	{"old pods are failing everywhere, and the candidate has mended a node", func(e evidence) bool { return e.outage && e.candidateMends && e.overdue }, verdict{action: report}},
 	{"old pods are failing everywhere", func(e evidence) bool { return e.outage }, verdict{action: wait}},
 	// That includes a node with no room for it.
 	{"the previous revision fails there too", func(e evidence) bool { return e.overdue || e.noRoom }, verdict{conclude, nodeFault}},

@@ -68,9 +68,9 @@ func TestAFailingNewPodIsNeverBlamedAtOnce(t *testing.T) {
 		{already, evidence{alreadyFailing: true, overdue: true, comparable: true}, verdict{action: report}},
 		{young, evidence{alreadyFailing: true}, verdict{action: wait}},
 		{young, evidence{visibleTrouble: true, wasAvailable: true, comparable: true, haltsRollout: true}, verdict{action: wait}},
-		{young, evidence{outage: true, canaryWorks: true}, verdict{action: wait}},
-		{"old pods are failing too, and another canary works", evidence{overdue: true, outage: true, canaryWorks: true, comparable: true, haltsRollout: true}, verdict{action: report}},
-		{failed, evidence{overdue: true, canaryWorks: true, comparable: true}, verdict{action: experiment}},
+		{young, evidence{outage: true, candidateMends: true}, verdict{action: wait}},
+		{"old pods are failing too, and the candidate has mended a node", evidence{overdue: true, outage: true, candidateMends: true, comparable: true, haltsRollout: true}, verdict{action: report}},
+		{failed, evidence{overdue: true, candidateMends: true, comparable: true}, verdict{action: experiment}},
 		{"old pods are failing too", evidence{overdue: true, outage: true, comparable: true, haltsRollout: true}, verdict{action: wait}},
 		{"no pod has reached the node", evidence{overdue: true, noPod: true, comparable: true}, verdict{action: report}},
 		{"no pod has reached the node", evidence{overdue: true, noRoom: true, comparable: true}, verdict{action: report}},
@@ -88,8 +88,8 @@ func TestAFailingNewPodIsNeverBlamedAtOnce(t *testing.T) {
 func TestOnlyAPreviousRevisionThatWorksConfirmsAFailure(t *testing.T) {
 	const failsToo = "the previous revision fails there too"
 	cases := []ruleCase{
-		{"old pods are failing everywhere, and another canary works", evidence{outage: true, canaryWorks: true, overdue: true}, verdict{action: report}},
-		{"old pods are failing everywhere", evidence{outage: true, canaryWorks: true}, verdict{action: wait}},
+		{"old pods are failing everywhere, and the candidate has mended a node", evidence{outage: true, candidateMends: true, overdue: true}, verdict{action: report}},
+		{"old pods are failing everywhere", evidence{outage: true, candidateMends: true}, verdict{action: wait}},
 		{"old pods are failing everywhere", evidence{outage: true, overdue: true}, verdict{action: wait}},
 		{failsToo, evidence{overdue: true, registryUnreachable: true}, verdict{conclude, nodeFault}},
 		{failsToo, evidence{noRoom: true}, verdict{conclude, nodeFault}},
