@@ -236,20 +236,20 @@ func (d Document) lineOf(field string) int {
 func (d Document) hasTag(field string) bool {
 	node, _ := d.find(field)
 	switch {
-	case node == nil:
+	case node == nil || json.Valid(d.text):
 		return false
 	case node.Style&yamlv3.TaggedStyle != 0:
 		return !strings.HasPrefix(node.Tag, "!!")
-	// The value is in quotes, or is a block of text.
-	case node.Style != 0:
-		return false
 	// The parser keeps no trace of a ! that stands alone, but the value starts there.
 	default:
 		lines := strings.Split(string(d.text), "\n")
 		line := []rune(lines[min(node.Line, len(lines))-1])
-		return node.Column <= len(line) && line[node.Column-1] == '!'
+		return node.Column <= len(line) && loneTag.MatchString(string(line[node.Column-1:]))
 	}
 }
+
+// loneTag allows for an anchor, which may come first.
+var loneTag = regexp.MustCompile(`^(&\S+\s+)?!`)
 
 // find returns a field's value, or nil, and the line for [Document.lineOf].
 func (d Document) find(field string) (*yamlv3.Node, int) {

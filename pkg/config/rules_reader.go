@@ -41,7 +41,7 @@ func (s setting) checkRule(rule Rule) {
 	entries, nodes := s.entries(), s.child("nodes", nil)
 	switch {
 	case s.doc.hasTag(nodes.path):
-		nodes.refuse("YAML drops a word that starts with !", "put the selector in quotes")
+		nodes.refuse("YAML drops a word that starts with !", "put the selector in quotes, with the ! inside them")
 		return
 	case rule.Nodes.IsZero() && entries["nodes"] != nil:
 		nodes.refuse("the selector is empty", "write one, or remove the field to match every node")
