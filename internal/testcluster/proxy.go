@@ -30,9 +30,11 @@ const (
 	FailLate Fault = "500 after the write"
 	// Delay passes a request on after [DelayedBy], as a slow webhook would.
 	Delay Fault = "delay"
+	// FailSlowly answers 500 after [DelayedBy], as for a webhook that times out.
+	FailSlowly Fault = "slow 500"
 )
 
-// DelayedBy is how long [Delay] holds a request.
+// DelayedBy is how long [Delay] and [FailSlowly] hold a request.
 const DelayedBy = 3 * time.Second
 
 // Proxy stands on loopback between the controller and the apiserver.
@@ -117,6 +119,9 @@ func (p *Proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	case fault == Delay:
 		time.Sleep(DelayedBy)
 		p.forward.ServeHTTP(w, r)
+	case fault == FailSlowly:
+		time.Sleep(DelayedBy)
+		refuse(w, http.StatusInternalServerError, "InternalError")
 	case fault == Throttle:
 		w.Header().Set("Retry-After", "1")
 		refuse(w, http.StatusTooManyRequests, "TooManyRequests")

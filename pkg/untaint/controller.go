@@ -140,8 +140,8 @@ func (c *Controller) Refused(node string, daemonSet config.Key, message string) 
 }
 
 // BeginFirstPod asks whether a node may be given its pod of a DaemonSet, beside the built-in controller. The answer is
-// no if the node is open or opening. After a yes, the caller must call end once its create has an answer, and
-// the node's opening waits a short while for that pod.
+// no if the node is open or opening, and the caller should ask again in a second. After a yes, the caller must
+// call end once its create has an answer, and the node's opening waits a short while for that pod.
 func (c *Controller) BeginFirstPod(node string, daemonSet config.Key) (end func(created bool), ok bool) {
 	if !c.opener.firstPods.beginCreate(node, daemonSet) {
 		return nil, false

@@ -26,6 +26,8 @@ const (
 	watchLag = 2 * time.Second
 	// stuckAfter is how long a node that fails to open goes without its pods. A webhook on nodes may need one of them.
 	stuckAfter = 5 * time.Second
+	// createsTurn is how long such a node's next patch waits for a create that was turned away to be tried again.
+	createsTurn = 2 * time.Second
 )
 
 // firstPods decides, for each gated node, whether it is the turn of a create or of the opening.
@@ -42,6 +44,10 @@ type turn struct {
 	opening string
 	// stuck is set if the node is due to open, and the apiserver does not let it.
 	stuck bool
+	// turnedAway is set if a create has been turned away since the creates last had their turn.
+	turnedAway bool
+	// createsUntil is the end of that turn. Without one, a patch that is slow to fail would leave them no gap.
+	createsUntil time.Time
 }
 
 // turnOf returns nil unless the cache shows the node as gated. The lock must be held, so that no [firstPods.forget] is missed.
@@ -61,7 +67,11 @@ func (f *firstPods) beginCreate(name string, daemonSet config.Key) bool {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	t, node := f.turnOf(name)
-	if t == nil || predatesPatch(node, t.opening) || !t.stuck && f.dueToOpen(node) {
+	if t == nil {
+		return false
+	}
+	if predatesPatch(node, t.opening) || !t.stuck && f.dueToOpen(node) {
+		t.turnedAway = true
 		return false
 	}
 	t.openFrom[daemonSet] = time.Now().Add(longestCreate)
@@ -82,9 +92,14 @@ func (f *firstPods) endCreate(name string, daemonSet config.Key, created bool) {
 	})
 }
 
-// beginOpening lets no create begin on this version of the node. It returns the time from which the node may be opened, which may be zero.
+// beginOpening returns the time from which the node may be opened, which may be zero. Unless
+// it is the turn of the creates, it lets none begin on this version of the node.
 func (f *firstPods) beginOpening(node *view.Node) (from time.Time) {
 	f.change(node.Name, func(t *turn) {
+		if time.Now().Before(t.createsUntil) {
+			from = t.createsUntil
+			return
+		}
 		t.opening = node.ResourceVersion
 		for daemonSet, at := range t.openFrom {
 			if !f.hasReadyPod(node, daemonSet) {
@@ -102,9 +117,19 @@ func (f *firstPods) hasReadyPod(node *view.Node, daemonSet config.Key) bool {
 	})
 }
 
-// staysGated lets creates begin again.
-func (f *firstPods) staysGated(name string, stuck bool) {
-	f.change(name, func(t *turn) { t.opening, t.stuck = "", stuck })
+// staysGated lets creates begin again, on a node that is not due to open.
+func (f *firstPods) staysGated(name string) {
+	f.change(name, func(t *turn) { *t = turn{openFrom: t.openFrom} })
+}
+
+// failsToOpen lets creates begin although the node is due to open.
+func (f *firstPods) failsToOpen(name string) {
+	f.change(name, func(t *turn) {
+		if t.turnedAway {
+			t.createsUntil = time.Now().Add(createsTurn)
+		}
+		t.opening, t.stuck, t.turnedAway = "", true, false
+	})
 }
 
 func (f *firstPods) change(name string, edit func(*turn)) {

@@ -72,10 +72,29 @@ func TestOnlyANodeThatStaysGatedGetsAPodFromUs(t *testing.T) {
 	}
 	f.beginOpening(waiting)
 	check("while a timeout opens it", "waiting", false)
-	f.staysGated("waiting", false)
+	f.staysGated("waiting")
 	check("after it turned out not to be due", "waiting", true)
-	f.staysGated("due", true)
+	f.failsToOpen("due")
 	check("after its opening was refused", "due", true)
+}
+
+func TestAFailingOpeningLeavesAGapOnlyForACreateThatItTurnedAway(t *testing.T) {
+	f, waiting := someFirstPods(t)
+	f.beginOpening(waiting)
+	f.failsToOpen("waiting")
+	if from := f.beginOpening(waiting); !from.IsZero() {
+		t.Errorf("the second patch waits until %v, with no create to wait for", from)
+	}
+	if f.beginCreate("waiting", absentAgent) {
+		t.Error("a create may begin during the second patch")
+	}
+	f.failsToOpen("waiting")
+	if f.beginOpening(waiting).IsZero() {
+		t.Error("the third patch does not wait for that create")
+	}
+	if !f.beginCreate("waiting", absentAgent) {
+		t.Error("the create is turned away again")
+	}
 }
 
 func TestAnOpeningWaitsUntilAPodCanHaveBeenSeen(t *testing.T) {

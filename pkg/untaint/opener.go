@@ -35,6 +35,8 @@ type gatedNode struct {
 	marks    view.Marks
 	// due is since when the gate has been due to open.
 	due time.Time
+	// failing is when the first of the failed patches since then had its answer.
+	failing time.Time
 	// opened is the version of the node from which we removed the gate.
 	opened string
 	// refusal is the apiserver's answer to the last removal, if it refused that.
@@ -129,8 +131,8 @@ func (o *opener) judge(ctx context.Context, node *view.Node, n *gatedNode, touch
 	n.decision, n.marks = &d, node.Marks
 	o.announce(ctx, node, n)
 	if !d.Open {
-		n.due, n.refusal = time.Time{}, ""
-		o.firstPods.staysGated(node.Name, false)
+		n.due, n.failing, n.refusal = time.Time{}, time.Time{}, ""
+		o.firstPods.staysGated(node.Name)
 		for _, at := range []time.Time{d.Deadline, catchUp(node), labelsDue(node)} {
 			o.queue.wakeAt(node.Name, at, snapshot.Now)
 		}
@@ -142,13 +144,13 @@ func (o *opener) judge(ctx context.Context, node *view.Node, n *gatedNode, touch
 		o.queue.wakeAt(node.Name, from, snapshot.Now)
 		return true, nil
 	}
-	err := remove(ctx, o.Client, snapshot.Gate, &node.Node, node.Marks, d.Cause == CauseBypass)
+	err := remove(ctx, o.Client, snapshot.Gate, &node.Node, node.Marks, d.Cause)
 	switch {
 	case err == nil:
 		n.opened = node.ResourceVersion
 		o.announceOpened(ctx, node, n)
 	case refused(err):
-		o.firstPods.staysGated(node.Name, true)
+		o.firstPods.failsToOpen(node.Name)
 		snapshot.RemovalRefused = view.Line(err.Error())
 		n.decision = new(Decide(snapshot))
 		o.announce(ctx, node, n)
@@ -156,9 +158,11 @@ func (o *opener) judge(ctx context.Context, node *view.Node, n *gatedNode, touch
 			n.refusal = snapshot.RemovalRefused
 			o.event(ctx, node, corev1.EventTypeWarning, names.EventRemovalRefused, n.refusal)
 		}
-	// At first a failed patch may be one that has landed, and only lost its reply.
-	case !apierrors.IsConflict(err) && time.Since(n.due) >= stuckAfter:
-		o.firstPods.staysGated(node.Name, true)
+	case !apierrors.IsConflict(err):
+		// At first a failed patch may be one that has landed, and only lost its reply.
+		if n.failing = cmp.Or(n.failing, time.Now()); time.Since(n.failing) >= stuckAfter {
+			o.firstPods.failsToOpen(node.Name)
+		}
 	}
 	return true, err
 }

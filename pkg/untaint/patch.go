@@ -15,23 +15,23 @@ import (
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
 )
 
-// Remove takes the gate off a node, and notes the node's boot ID on it. Taints are replaced
-// as one list, so the patch fails with a conflict unless the node is still as it was read.
+// Remove takes the gate off a node that has passed its checks, and notes the node's boot ID on it. Taints
+// are replaced as one list, so the patch fails with a conflict unless the node is still as it was read.
 func Remove(ctx context.Context, client kubernetes.Interface, gate config.Gate, node *corev1.Node) error {
-	return remove(ctx, client, gate, node, view.MarksOf(node), false)
+	return remove(ctx, client, gate, node, view.MarksOf(node), CauseReady)
 }
 
-// Force is [Remove] by a person's wish: the node is not gated again until its required pods have been Ready.
-// It can be given a node that is open.
+// Force takes the gate off by a person's wish: the node is not gated again until its required pods have been Ready.
+// It notes no boot ID, and can be given a node that is open.
 func Force(ctx context.Context, client kubernetes.Interface, gate config.Gate, node *corev1.Node) error {
-	return remove(ctx, client, gate, node, view.MarksOf(node), true)
+	return remove(ctx, client, gate, node, view.MarksOf(node), CauseBypass)
 }
 
-func remove(ctx context.Context, client kubernetes.Interface, gate config.Gate, node *corev1.Node, had view.Marks, forced bool) error {
-	marks := view.Marks{BootID: node.Status.NodeInfo.BootID, Taint: had.Taint, Suspended: forced}
-	// A node that is forced open has not passed in this boot, and perhaps in none.
-	if forced {
-		marks.BootID = had.BootID
+func remove(ctx context.Context, client kubernetes.Interface, gate config.Gate, node *corev1.Node, had view.Marks, cause Cause) error {
+	marks := view.Marks{BootID: had.BootID, Taint: had.Taint, Suspended: cause == CauseBypass}
+	// A node that opens for any other cause has not passed in this boot, and perhaps in none.
+	if cause == CauseReady {
+		marks.BootID = node.Status.NodeInfo.BootID
 	}
 	if i := slices.IndexFunc(node.Spec.Taints, gate.Is); i >= 0 {
 		marks.Taint = gate.Taint.Key + "=" + node.Spec.Taints[i].Value

@@ -87,11 +87,25 @@ func TestANodeThatMayNotOpenGetsItsPodFromUs(t *testing.T) {
 
 func TestANodeThatFailsToOpenGetsItsPodFromUs(t *testing.T) {
 	e := beside(t)
+	e.failToOpen(tc.FailEarly)
+}
+
+// Three patches span the 5 s after which the node gets its pod. Back-off alone would leave it no gap until the eighth.
+func TestAPatchThatIsSlowToFailDoesNotKeepANodeFromItsPod(t *testing.T) {
+	e := beside(t)
+	if patches := e.failToOpen(tc.FailSlowly); patches > 5 {
+		t.Errorf("the node got its pod only after %d patches", patches)
+	}
+}
+
+// failToOpen fails each patch of a new node until that has its pod, and returns their number.
+func (e *env) failToOpen(fault tc.Fault) (patches int) {
 	e.scripted(tc.NotReady, everyPod)
 	proxy := e.Proxy()
 	proxy.Intercept(func(r *http.Request) tc.Fault {
 		if r.Method == http.MethodPatch && r.URL.Path == "/api/v1/nodes/node" {
-			return tc.FailEarly
+			patches++
+			return fault
 		}
 		return tc.NoFault
 	})
@@ -103,4 +117,5 @@ func TestANodeThatFailsToOpenGetsItsPodFromUs(t *testing.T) {
 	proxy.Intercept(nil)
 	e.opens("node")
 	e.eachGotOnePod(1)
+	return patches
 }

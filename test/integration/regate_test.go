@@ -332,3 +332,22 @@ func TestANodeThatWasOnlyEverForcedOpenIsNotGated(t *testing.T) {
 	e.Eventually(e.metric(1, "dsreadiness_unready_open_nodes", "WouldNotReopen"))
 	e.Must(e.gated(false, "node")())
 }
+
+// With one, it could later be gated again for a check that it has never passed.
+func TestANodeThatOpensWithoutPassingGetsNoBootID(t *testing.T) {
+	const rules = "rules: [{conditions: [GPUHealthy=True]}]"
+	for name, open := range map[string]func(*env){
+		"a timeout": func(e *env) { e.Configure("gate: {onTimeout: remove, readinessTimeout: 1s, "+rules+"}", agent("1")) },
+		"release":   func(e *env) { e.cli("release", "--open-gates") },
+	} {
+		t.Run(name, func(t *testing.T) {
+			e := beside(t).allowRegate()
+			e.roll("gate: {"+rules+"}", agent("1"))
+			e.AddNode("node", tc.Gated)
+			e.held("node", "ConditionMissing")
+			open(e)
+			e.opens("node")
+			e.Must(equal("the boot in which it passed", "", e.Node("node").Annotations[names.BootID]))
+		})
+	}
+}

@@ -12,7 +12,6 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/wait"
-	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/util/retry"
 	"k8s.io/client-go/util/workqueue"
 
@@ -55,7 +54,7 @@ func (s *session) force(ctx context.Context, gate config.Gate, nodes []*view.Nod
 	var mu sync.Mutex
 	workqueue.ParallelizeUntil(ctx, inFlight, len(nodes), func(i int) {
 		node := nodes[i]
-		removed, err := s.patchGate(ctx, gate, node.Name, untaint.Force)
+		removed, err := s.forceOpen(ctx, gate, node.Name)
 		// The controller may have been faster, and has left the event then.
 		outcome := forced{wasGated: removed || gate.Closes(&node.Node), failure: err}
 		if removed {
@@ -90,11 +89,8 @@ func (s *session) summarize(ctx context.Context, gate config.Gate, nodes []*view
 	return result, nil
 }
 
-// gateWriter is [untaint.Remove] or [untaint.Force].
-type gateWriter func(context.Context, kubernetes.Interface, config.Gate, *corev1.Node) error
-
-// patchGate reports whether it took the gate off the node.
-func (s *session) patchGate(ctx context.Context, gate config.Gate, name string, write gateWriter) (removed bool, err error) {
+// forceOpen reports whether it took the gate off the node.
+func (s *session) forceOpen(ctx context.Context, gate config.Gate, name string) (removed bool, err error) {
 	// A node that is starting changes often.
 	conflicts := wait.Backoff{Steps: 10, Duration: 10 * time.Millisecond, Factor: 1.5, Jitter: 1}
 	err = retry.RetryOnConflict(conflicts, func() error {
@@ -102,7 +98,7 @@ func (s *session) patchGate(ctx context.Context, gate config.Gate, name string, 
 		if err != nil || node == nil {
 			return err
 		}
-		err = write(ctx, s.client, gate, node)
+		err = untaint.Force(ctx, s.client, gate, node)
 		removed = err == nil && gate.Closes(node)
 		return err
 	})

@@ -20,7 +20,6 @@ import (
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon/plan"
-	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/untaint"
 )
 
 type handedBack struct {
@@ -98,14 +97,9 @@ func (s *session) release(ctx context.Context, openGates bool) error {
 	_, err = existing(s.client.CoreV1().ConfigMaps(s.key.Namespace).Patch(ctx, names.Parameters(s.key.Name), types.MergePatchType, patch.JSON(stopGating), metav1.PatchOptions{}))
 	nodes, listErr := view.ListNodes(ctx, s.client, metav1.ListOptions{})
 	failures = append(failures, err, listErr)
-	// With no DaemonSet to release, the controller would go on gating the nodes again.
-	remove := untaint.Remove
-	if result.gateAlone {
-		remove = untaint.Force
-	}
 	for _, node := range gatedAmong(gate, nodes) {
 		if openGates {
-			_, err = s.patchGate(ctx, gate, node.Name, remove)
+			_, err = s.forceOpen(ctx, gate, node.Name)
 			failures = append(failures, err)
 		}
 		if openGates && err == nil {
