@@ -333,14 +333,18 @@ func (w *world) noteOutrun(n *node) {
 	}
 }
 
+// raced reports whether the pod was created for an empty node, just as that opened too soon.
+func (p *pod) raced() bool {
+	return !p.waited && p.born.Sub(p.set.racedAt[p.node]).Abs() < builtinDelay+reaction
+}
+
 // checkAlone is for a pod that is about to be bound.
 func (w *world) checkAlone(p *pod) {
 	for _, other := range p.set.pods[p.node] {
 		if other == p || !other.started() || p.surged || other.surged || !p.ours && !other.ours {
 			continue
 		}
-		builtins := map[bool]*pod{true: other, false: p}[p.ours]
-		if !builtins.ours && builtins.born.Before(p.set.racedAt[p.node].Add(builtinDelay+reaction)) {
+		if p.ours != other.ours && p.raced() && other.raced() {
 			continue
 		}
 		w.breaks("Alone", "%s starts beside %s", p.label, other.label)
