@@ -333,9 +333,9 @@ func (w *world) noteOutrun(n *node) {
 	}
 }
 
-// raced reports whether the pod was created for an empty node, just as that opened too soon.
+// raced reports whether the pod was created just as its node opened too soon.
 func (p *pod) raced() bool {
-	return !p.waited && p.born.Sub(p.set.racedAt[p.node]).Abs() < builtinDelay+reaction
+	return p.born.Sub(p.set.racedAt[p.node]).Abs() < builtinDelay+reaction
 }
 
 // checkAlone is for a pod that is about to be bound.
@@ -344,7 +344,8 @@ func (w *world) checkAlone(p *pod) {
 		if other == p || !other.started() || p.surged || other.surged || !p.ours && !other.ours {
 			continue
 		}
-		if p.ours != other.ours && p.raced() && other.raced() {
+		// A pod that waited starts only when we let it, so no race excuses that.
+		if p.ours != other.ours && !p.waited && p.raced() && other.raced() {
 			continue
 		}
 		w.breaks("Alone", "%s starts beside %s", p.label, other.label)
