@@ -106,7 +106,7 @@ func (d Decision) cause(snapshot Snapshot) Cause {
 		return CauseBypass
 	case d.Reason == "":
 		return CauseReady
-	case regated != "" && !regates(gate.Regate, regated):
+	case regated != "" && !regates(gate.Regate, regated) && !gatesReboot(gate.Regate, snapshot.Node, snapshot.Node.Marks):
 		return CauseRegateOff
 	// A timeout says that we looked and found no Ready pod, which we cannot while blind.
 	case d.Phase == TimedOut && gate.OnTimeout == config.TimeoutRemove && !d.clocks.blind:

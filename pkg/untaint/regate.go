@@ -55,6 +55,11 @@ func regates(settings config.Regate, cause view.RegateCause) bool {
 	return cause == view.AfterReboot && settings.AfterReboot || cause == view.AfterUnready && settings.AfterUnready.Duration > 0
 }
 
+// gatesReboot reports whether the node is to be gated if a check fails, because it last passed in an earlier boot.
+func gatesReboot(settings config.Regate, node *view.Node, marks view.Marks) bool {
+	return settings.AfterReboot && hasRebooted(node) && marks.BootID != "" && marks.BootID != node.Status.NodeInfo.BootID
+}
+
 // downtime is one stretch in which a check fails on an open node.
 type downtime struct {
 	since time.Time
@@ -91,8 +96,7 @@ func reviewOpen(snapshot Snapshot, down map[string]downtime) review {
 		return d
 	}
 	node, settings := snapshot.Node, snapshot.Gate.Regate
-	passedEarlierBoot := hasRebooted(node) && r.marks.BootID != "" && r.marks.BootID != node.Status.NodeInfo.BootID
-	if first := all.first(); settings.AfterReboot && passedEarlierBoot && first != nil && !node.Silent && !snapshot.loading() {
+	if first := all.first(); gatesReboot(settings, node, r.marks) && first != nil && !node.Silent && !snapshot.loading() {
 		d, spared := follow(*first), spares(snapshot, all, r.marks)
 		// A reboot that we did not see may be long past, and no cause of this failure.
 		if spared == "" && node.Reboot.Seen.IsZero() && !node.Dead && d.byRollout(*first) {

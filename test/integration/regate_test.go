@@ -181,6 +181,25 @@ func TestRegatingSwitchedOff(t *testing.T) {
 	})
 }
 
+// Otherwise the node would open, and be gated again at once for its reboot.
+func TestSwitchingOffAfterUnreadyOpensNoNodeThatHasRebooted(t *testing.T) {
+	e := beside(t).allowRegate()
+	e.roll("gate: {regate: {afterReboot: true, afterUnready: 1s, maxNodes: 2}}", agent("1"))
+	nodes := e.openFleet(2)
+	e.scripted(tc.NotReady, everyPod)
+	e.Eventually(e.gated(true, nodes...))
+	e.Reboot("node-1")
+
+	e.Configure("gate: {regate: {afterReboot: true, maxNodes: 2}}", agent("1"))
+	e.opens("node-2")
+	onlyOneOpened := e.metric(1, "dsreadiness_gate_openings_total", "RegateOff")
+	e.Eventually(onlyOneOpened)
+	e.Consistently(2*time.Second, func() error { return errors.Join(onlyOneOpened(), e.gated(true, "node-1")()) })
+
+	e.Configure("", agent("1"))
+	e.opens("node-1")
+}
+
 func TestOurOwnRolloutGatesNothing(t *testing.T) {
 	both(t, func(e *env) {
 		const settings = "gate: {regate: {afterUnready: 1s, maxNodes: 100%}}\nrollout: {progressDeadline: 6s}"
