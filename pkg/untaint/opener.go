@@ -141,6 +141,9 @@ func (o *opener) judge(ctx context.Context, node *view.Node, n *gatedNode, touch
 
 	n.due = cmp.Or(n.due, touched)
 	if from := o.firstPods.beginOpening(node); from.After(snapshot.Now) {
+		// A refusal stands until the next try.
+		snapshot.RemovalRefused = n.refusal
+		n.decision = new(Decide(snapshot))
 		o.queue.wakeAt(node.Name, from, snapshot.Now)
 		return true, nil
 	}

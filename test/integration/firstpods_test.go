@@ -78,7 +78,10 @@ func TestANodeThatMayNotOpenGetsItsPodFromUs(t *testing.T) {
 	lift := e.denyOpening("node")
 	e.Configure(onlyGPUNodesWait, agent("1"))
 	e.run()
+	e.event("GateRemovalRefused")
 	e.Eventually(e.has("agent", census{"agent:1 unready": 1}))
+	// The next try waits for the pod to be seen, which must not hide the refusal.
+	e.Consistently(time.Second, e.metric(0, "dsreadiness_gated_nodes_by_phase", "Opening"))
 	e.held("node", "RemovalRefused")
 	lift()
 	e.opens("node")
@@ -90,11 +93,11 @@ func TestANodeThatFailsToOpenGetsItsPodFromUs(t *testing.T) {
 	e.failToOpen(tc.FailEarly)
 }
 
-// Three patches span the 5 s after which the node gets its pod. Back-off alone would leave it no gap until the eighth.
+// The third patch fails 6 s after the first, and then the node gets its pod. Back-off alone would leave it no sure gap until the eighth.
 func TestAPatchThatIsSlowToFailDoesNotKeepANodeFromItsPod(t *testing.T) {
 	e := beside(t)
-	if patches := e.failToOpen(tc.FailSlowly); patches > 5 {
-		t.Errorf("the node got its pod only after %d patches", patches)
+	if patches := e.failToOpen(tc.FailSlowly); patches < 3 || patches > 4 {
+		t.Errorf("the node got its pod after %d patches, want 3 or 4", patches)
 	}
 }
 
