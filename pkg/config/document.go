@@ -236,6 +236,7 @@ func (d Document) lineOf(field string) int {
 func (d Document) hasTag(field string) bool {
 	node, _ := d.find(field)
 	switch {
+	// JSON has no tags, and the columns in its tree are not those of its text.
 	case node == nil || json.Valid(d.text):
 		return false
 	case node.Style&yamlv3.TaggedStyle != 0:
@@ -243,8 +244,8 @@ func (d Document) hasTag(field string) bool {
 	// The parser keeps no trace of a ! that stands alone, but the value starts there.
 	default:
 		lines := strings.Split(string(d.text), "\n")
-		line := []rune(lines[min(node.Line, len(lines))-1])
-		return node.Column <= len(line) && loneTag.MatchString(string(line[node.Column-1:]))
+		rest := []rune(strings.Join(lines[min(node.Line, len(lines))-1:], "\n"))
+		return node.Column <= len(rest) && loneTag.MatchString(string(rest[node.Column-1:]))
 	}
 }
 

@@ -197,6 +197,7 @@ var mistakes = []struct {
 	{settings("gate:\n  rules:\n  - nodes: !spot\n    daemonSets: [agent]"), "line 3, gate.rules[0].nodes: YAML drops a word that starts with !; put the selector in quotes"},
 	{settings("gate:\n  rules:\n  - nodes: ! spot\n    daemonSets: [agent]"), "put the selector in quotes"},
 	{settings("gate:\n  rules:\n  - nodes: ! \"spot\"\n    daemonSets: [agent]"), "with the ! inside them"},
+	{settings("gate:\n  rules:\n  - nodes: &a\n      ! spot\n    daemonSets: [agent]"), "put the selector in quotes"},
 	{settings("gate:\n  rules:\n  - nodes: &a ! spot\n    daemonSets: [agent]"), "put the selector in quotes"},
 	{settings("gate:\n  rules:\n  - nodes: !spot, pool=gpu\n    daemonSets: [agent]"), "put the selector in quotes"},
 	{settings("gate:\n  rules:\n  - resources: [cpu]\n    daemonSets:"), "line 4, gate.rules[0].daemonSets: this field has no value"},

@@ -42,6 +42,14 @@ func TestRules(t *testing.T) {
 	}
 }
 
+// The escape moves the parser's column for the selector onto its !.
+func TestJSONHasNoTags(t *testing.T) {
+	in := mustParse(t, files{"a": agent, "config.yaml": `{"gate": {"rules": [{"resources": ["\u0063pu"], "nodes": "a!=b"}]}}`})
+	if diff := cmp.Diff(`[{"nodes":"a!=b","resources":["cpu"]}]`, string(patch.JSON(in.Gate.Rules))); diff != "" {
+		t.Errorf("(-want +got):\n%s", diff)
+	}
+}
+
 func TestWhatTheGateLosesMustBeMeant(t *testing.T) {
 	const rule, ownKey = "gate: {rules: [{daemonSets: [home/csi]}]}", "gate: {taint: 'example.com/own:NoSchedule'}"
 	both := func(settings string) files { return files{"a": agent, "b": csi, "config.yaml": settings} }
