@@ -333,7 +333,7 @@ func (w *world) noteOutrun(n *node) {
 	}
 }
 
-// raced reports whether the pod was created just as its node opened too soon.
+// raced reports whether the pod was created around the time at which an opening of its node outran the built-in controller.
 func (p *pod) raced() bool {
 	return p.born.Sub(p.set.racedAt[p.node]).Abs() < builtinDelay+reaction
 }

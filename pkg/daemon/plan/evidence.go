@@ -41,7 +41,7 @@ type evidence struct {
 
 	// outage is set while most pods fail, and most pods of the previous revision among them.
 	outage bool
-	// candidateMends is set if the candidate is available on a node whose old pod was failing. In a true outage it would fail there too.
+	// candidateMends is set if the candidate is available on a node whose old pod was failing.
 	candidateMends bool
 	// haltsRollout is set under onFailure: pause, if the release cannot survive another failure.
 	haltsRollout bool

@@ -103,7 +103,7 @@ var newPodRules = []rule{
 	{"the node's pod was already failing", func(e evidence) bool { return e.alreadyFailing && (e.overdue || e.visibleTrouble) }, verdict{action: report}},
 	// The pod may only be starting, or have crashed once.
 	{"the deadline has not passed", func(e evidence) bool { return !e.overdue }, verdict{action: wait}},
-	// The candidate is the fix of a broken revision, and must not wait for that to recover. The node is judged after the promotion.
+	// The candidate may be the fix of a broken revision, and must not wait for that to recover. The node is judged after the promotion.
 	{"old pods are failing too, and the candidate has mended a node", func(e evidence) bool { return e.outage && e.candidateMends }, verdict{action: report}},
 	{"old pods are failing too", func(e evidence) bool { return e.outage }, verdict{action: wait}},
 	// A pod that no kubelet has tried says nothing about the release. Had it only lacked
