@@ -228,34 +228,8 @@ func syntaxProblem(doc Document, err error) Problem {
 
 // lineOf returns the line of a field, or of the nearest field around it.
 func (d Document) lineOf(field string) int {
-	_, line := d.find(field)
-	return line
-}
-
-// hasTag reports whether a field's value starts with a single !, which YAML takes for a tag and drops.
-func (d Document) hasTag(field string) bool {
-	node, _ := d.find(field)
-	switch {
-	// JSON has no tags, and the columns in its tree are not those of its text.
-	case node == nil || json.Valid(d.text):
-		return false
-	case node.Style&yamlv3.TaggedStyle != 0:
-		return !strings.HasPrefix(node.Tag, "!!")
-	// The parser keeps no trace of a ! that stands alone, but the value starts there.
-	default:
-		lines := strings.Split(string(d.text), "\n")
-		rest := []rune(strings.Join(lines[min(node.Line, len(lines))-1:], "\n"))
-		return node.Column <= len(rest) && loneTag.MatchString(string(rest[node.Column-1:]))
-	}
-}
-
-// loneTag allows for an anchor, which may come first.
-var loneTag = regexp.MustCompile(`^(&\S+\s+)?!`)
-
-// find returns a field's value, or nil, and the line for [Document.lineOf].
-func (d Document) find(field string) (*yamlv3.Node, int) {
 	if d.tree == nil || len(d.tree.Content) == 0 {
-		return nil, 0
+		return 0
 	}
 	node := d.tree.Content[0]
 	line := node.Line
@@ -281,7 +255,7 @@ func (d Document) find(field string) (*yamlv3.Node, int) {
 		}
 		node = next
 	}
-	return node, d.offset + line
+	return d.offset + line
 }
 
 // subtree returns the tree under a key of the document's top level.

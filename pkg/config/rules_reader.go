@@ -16,6 +16,11 @@ import (
 // readRules needs the manifests, since a rule can name one of our DaemonSets without its namespace.
 func (s setting) readRules(in *Input) {
 	in.Gate.Rules = []Rule{}
+	// An alias can bring a value into a rule from anywhere in the file. Without rules, a tag inverts nothing.
+	before := len(s.r.problems)
+	if s.r.refuseTags(s.doc); len(s.r.problems) > before {
+		return
+	}
 	for _, entry := range s.items("this is not a list of rules", "start each rule with a dash, as in `- daemonSets: [kube-system/aws-node]`") {
 		var rule Rule
 		problems := len(s.r.problems)
@@ -38,13 +43,9 @@ func (s setting) readRules(in *Input) {
 
 // checkRule refuses a rule that would ask for less than it seems to, as when a file is cut short.
 func (s setting) checkRule(rule Rule) {
-	entries, nodes := s.entries(), s.child("nodes", nil)
-	switch {
-	case s.doc.hasTag(nodes.path):
-		nodes.refuse("YAML drops a word that starts with !", "put the selector in quotes, with the ! inside them")
-		return
-	case rule.Nodes.IsZero() && entries["nodes"] != nil:
-		nodes.refuse("the selector is empty", "write one, or remove the field to match every node")
+	entries := s.entries()
+	if rule.Nodes.IsZero() && entries["nodes"] != nil {
+		s.child("nodes", nil).refuse("the selector is empty", "write one, or remove the field to match every node")
 		return
 	}
 	for _, name := range slices.Sorted(maps.Keys(entries)) {

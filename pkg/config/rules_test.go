@@ -42,11 +42,17 @@ func TestRules(t *testing.T) {
 	}
 }
 
-// The escape moves the parser's column for the selector onto its !.
-func TestJSONHasNoTags(t *testing.T) {
-	in := mustParse(t, files{"a": agent, "config.yaml": `{"gate": {"rules": [{"resources": ["\u0063pu"], "nodes": "a!=b"}]}}`})
-	if diff := cmp.Diff(`[{"nodes":"a!=b","resources":["cpu"]}]`, string(patch.JSON(in.Gate.Rules))); diff != "" {
-		t.Errorf("(-want +got):\n%s", diff)
+func TestAnExclamationMarkThatIsNoTag(t *testing.T) {
+	for _, settings := range []string{
+		"gate: {rules: [{resources: [cpu], nodes: '! spot'}]} # mind the ! here!",
+		"gate: {rules: [{resources: [cpu], nodes: !!str '!spot'}]}",
+		"gate:\n  rules:\n  - resources: [cpu]\n    nodes: >\n      ! spot",
+		`{"gate": {"rules": [{"resources": ["\u0063pu"], "nodes": "! spot"}]}}`,
+	} {
+		in := mustParse(t, files{"a": agent, "config.yaml": settings})
+		if diff := cmp.Diff(`[{"nodes":"!spot","resources":["cpu"]}]`, string(patch.JSON(in.Gate.Rules))); diff != "" {
+			t.Errorf("%s (-want +got):\n%s", settings, diff)
+		}
 	}
 }
 
