@@ -162,6 +162,7 @@ func (o *opener) judge(ctx context.Context, node *view.Node, n *gatedNode, touch
 			o.event(ctx, node, corev1.EventTypeWarning, names.EventRemovalRefused, n.refusal)
 		}
 	case !apierrors.IsConflict(err):
+		n.refusal = ""
 		// At first a failed patch may be one that has landed, and only lost its reply.
 		if n.failing = cmp.Or(n.failing, time.Now()); time.Since(n.failing) >= stuckAfter {
 			o.firstPods.failsToOpen(node.Name)
