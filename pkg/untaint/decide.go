@@ -100,13 +100,13 @@ func Decide(snapshot Snapshot) Decision {
 
 // cause is why the gate should open now, or empty.
 func (d Decision) cause(snapshot Snapshot) Cause {
-	gate, regated := snapshot.Gate, snapshot.Node.Marks.Regated
+	gate := snapshot.Gate
 	switch {
 	case snapshot.bypassed() && (d.Reason != "" || gate.DryRun):
 		return CauseBypass
 	case d.Reason == "":
 		return CauseReady
-	case regated != "" && !regates(gate.Regate, regated) && !gatesReboot(gate.Regate, snapshot.Node, snapshot.Node.Marks):
+	case regateSwitchedOff(snapshot):
 		return CauseRegateOff
 	// A timeout says that we looked and found no Ready pod, which we cannot while blind.
 	case d.Phase == TimedOut && gate.OnTimeout == config.TimeoutRemove && !d.clocks.blind:

@@ -55,7 +55,14 @@ func regates(settings config.Regate, cause view.RegateCause) bool {
 	return cause == view.AfterReboot && settings.AfterReboot || cause == view.AfterUnready && settings.AfterUnready.Duration > 0
 }
 
-// gatesReboot reports whether the node is to be gated if a check fails, because it last passed in an earlier boot.
+// regateSwitchedOff reports whether the ConfigMap no longer asks for a gate that we put back. A
+// node that has rebooted since counts as gated for that too. Only open nodes are ever [Spared].
+func regateSwitchedOff(snapshot Snapshot) bool {
+	settings, node := cmp.Or(snapshot.Gate.Regate, snapshot.AcceptedRegate), snapshot.Node
+	return node.Marks.Regated != "" && !regates(settings, node.Marks.Regated) && !gatesReboot(settings, node, node.Marks)
+}
+
+// gatesReboot reports whether afterReboot applies to the node, which last passed in an earlier boot.
 func gatesReboot(settings config.Regate, node *view.Node, marks view.Marks) bool {
 	return settings.AfterReboot && hasRebooted(node) && marks.BootID != "" && marks.BootID != node.Status.NodeInfo.BootID
 }

@@ -60,3 +60,28 @@ func TestWhenAnOpenNodeIsGatedAgain(t *testing.T) {
 		}
 	}
 }
+
+// Each case starts as a node that afterUnready has gated, and whose Agent has no pod.
+func TestWhenSwitchingOffOpensANode(t *testing.T) {
+	afterUnready, afterReboot := config.Regate{AfterUnready: metav1.Duration{Duration: time.Minute}}, config.Regate{AfterReboot: true}
+	for name, c := range map[string]struct {
+		inForce, accepted config.Regate
+		boot              string
+		want              Cause
+	}{
+		"still on":                       {afterUnready, afterUnready, "first", ""},
+		"off":                            {config.Regate{}, config.Regate{}, "first", CauseRegateOff},
+		"off, after a reboot":            {config.Regate{}, config.Regate{}, "second", CauseRegateOff},
+		"only afterReboot":               {afterReboot, afterReboot, "first", CauseRegateOff},
+		"only afterReboot, and a reboot": {afterReboot, afterReboot, "second", ""},
+		"still on, and released":         {config.Regate{}, afterUnready, "first", ""},
+	} {
+		agent := Required{}.Stored(&appsv1.DaemonSet{ObjectMeta: metav1.ObjectMeta{UID: "agent"}})
+		s := Snapshot{Gate: config.DefaultGate(), Node: &view.Node{}, Required: []Required{agent}, AcceptedRegate: c.accepted}
+		s.Gate.Regate, s.Node.Status.NodeInfo.BootID = c.inForce, c.boot
+		s.Node.Marks = view.Marks{Regated: view.AfterUnready, BootID: "first"}
+		if got := Decide(s).Cause; got != c.want {
+			t.Errorf("%s: got %q, want %q", name, got, c.want)
+		}
+	}
+}

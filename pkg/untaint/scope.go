@@ -76,7 +76,7 @@ func denialOf(sighting caches.Sighting) string {
 func (s *scope) gather(current *state.State, node *view.Node) Snapshot {
 	snapshot := Snapshot{
 		Now: time.Now(), Gate: InForce(current), Node: node, CSINode: s.Caches.CSINode(node.Name), Required: Awaited(current),
-		Began: s.began, RulesSince: current.Accepted.RulesSince, BypassEnd: s.State.BypassEnd(),
+		Began: s.began, RulesSince: current.Accepted.RulesSince, BypassEnd: s.State.BypassEnd(), AcceptedRegate: current.Accepted.Gate.Regate,
 	}
 	snapshot.DriversLoading = len(snapshot.Gate.Drivers()) > 0 && !s.Caches.CSINodesSynced()
 	for i := range snapshot.Required {

@@ -27,6 +27,9 @@ type Snapshot struct {
 	// RemovalRefused is the apiserver's answer, if it refused the last removal.
 	RemovalRefused string
 
+	// AcceptedRegate is gate.regate as the ConfigMap has it. After `release`, Gate lacks it; see [InForce].
+	AcceptedRegate config.Regate
+
 	// Began is when the controller started, and RulesSince when the rules last began to ask for more.
 	Began, RulesSince time.Time
 	// BypassEnd is when `gate bypass` ends.

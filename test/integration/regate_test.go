@@ -327,6 +327,19 @@ func TestARebootIsGatedOnlyIfSomethingIsMissingNow(t *testing.T) {
 	e.Must(equal("most nodes gated", 0, most()))
 }
 
+func TestReleaseOpensNoNodeThatWasGatedAgain(t *testing.T) {
+	e := beside(t).allowRegate()
+	e.roll(regateSoon, agent("1"))
+	nodes := e.openFleet(2)
+	e.scripted(tc.NotReady, everyPod)
+	e.Eventually(e.gated(true, nodes...))
+
+	e.Must(contains(e.cli("release"), "the gate is still on 2 nodes"))
+	e.Consistently(2*time.Second, e.gated(true, nodes...))
+	e.scripted(tc.Ready, everyPod)
+	e.opens(nodes...)
+}
+
 func TestReleaseOfTheGateAlone(t *testing.T) {
 	e := withOtherTeam(t, plugin(tc.ToleratesGate)).allowRegate()
 	e.roll("gate: {regate: {afterUnready: 1s}, rules: [{daemonSets: [gpu/plugin]}]}")

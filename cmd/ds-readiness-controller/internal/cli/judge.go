@@ -61,7 +61,7 @@ func (s *session) newOwnJudge(ctx context.Context, inst installation) (*ownJudge
 	now := time.Now()
 	j := &ownJudge{pods: map[string][]*view.Pod{}, base: untaint.Snapshot{
 		Now: now, Began: now, Gate: untaint.InForce(inst.State), Required: untaint.Awaited(inst.State),
-		RulesSince: inst.Accepted.RulesSince, BypassEnd: inst.bypassEnd,
+		RulesSince: inst.Accepted.RulesSince, BypassEnd: inst.bypassEnd, AcceptedRegate: inst.Accepted.Gate.Regate,
 	}}
 	for i := range j.base.Required {
 		required := &j.base.Required[i]
