@@ -173,10 +173,16 @@ func (r *reader) convert(doc *Document) bool {
 			doc.JSON, err = yaml.YAMLToJSON(doc.text)
 		}
 	}
-	if err != nil {
+	if err == nil {
+		return true
+	}
+	// If a document does not parse as written, and does without its tags, they are the cause.
+	if tags, _ := findTags(*doc); doc.tree == nil && len(tags) > 0 {
+		r.problems = append(r.problems, tags...)
+	} else {
 		r.problems = append(r.problems, syntaxProblem(*doc, err))
 	}
-	return err == nil
+	return false
 }
 
 var jsonOnly = regexp.MustCompile(`\\.|[^\n -~]`)

@@ -1,38 +1,60 @@
 package config
 
+// This file finds values that start with an unquoted !. YAML takes that for
+// the start of a tag and drops it, so `! spot` would come to mean its opposite.
+
 import (
-	"fmt"
+	"encoding/json"
 	"regexp"
 	"strings"
 
 	yamlv3 "go.yaml.in/yaml/v3"
 )
 
-var loneTag = regexp.MustCompile(`!(\s|$)`)
+// standIn is a private-use character, which means nothing to YAML.
+const standIn = "\ue000"
 
-// refuseTags refuses each value that starts with a single !. YAML takes that
-// for a tag and drops it, so `! spot` would come to mean its opposite.
-func (r *reader) refuseTags(doc Document) {
-	// The parser keeps no trace of a tag with no name, so each gets one.
-	tree, err := parseTree(loneTag.ReplaceAll(doc.text, []byte("!lone$1")))
-	// This may be JSON that is not YAML, and JSON has no tags.
-	if err != nil {
-		return
-	}
-	for _, top := range tree.Content {
-		r.refuseTagsUnder(doc, "", top)
-	}
+// exclamation matches each !, except that it takes one of YAML's own tags whole.
+var exclamation = regexp.MustCompile(`!!(?:str|int|float|bool|null|seq|map|merge)\s|!`)
+
+func tagProblem(doc Document, line int) Problem {
+	return Problem{Key: doc.key, Line: line, Cause: "YAML drops a word that starts with !", Mend: "put the value in quotes, with the ! inside them"}
 }
 
-func (r *reader) refuseTagsUnder(doc Document, path string, node *yamlv3.Node) {
-	if node.Style&yamlv3.TaggedStyle != 0 && !strings.HasPrefix(node.Tag, "!!") {
-		r.refuse(doc, path, "YAML drops a word that starts with !", "put the value in quotes, with the ! inside them")
+// refuseTags is for a document that parses.
+func (r *reader) refuseTags(doc Document) {
+	if json.Valid(doc.text) {
+		return
 	}
-	for i, child := range node.Content {
-		if node.Kind == yamlv3.MappingNode {
-			r.refuseTagsUnder(doc, join(path, node.Content[i-i%2].Value), child)
-		} else {
-			r.refuseTagsUnder(doc, fmt.Sprintf("%s[%d]", path, i), child)
+	problems, err := findTags(doc)
+	// Only in a tag can the stand-in break the syntax, as it does before a map.
+	if err != nil {
+		problems = []Problem{tagProblem(doc, syntaxProblem(doc, err).Line)}
+	}
+	r.problems = append(r.problems, problems...)
+}
+
+// findTags parses the document with a stand-in for each !, as the parser keeps no trace of some tags and fails on others.
+func findTags(doc Document) ([]Problem, error) {
+	tree, err := parseTree(exclamation.ReplaceAllFunc(doc.text, func(match []byte) []byte {
+		if string(match) == "!" {
+			return []byte(standIn)
 		}
+		return match
+	}))
+	if err != nil {
+		return nil, err
 	}
+	return tagsUnder(doc, tree), nil
+}
+
+func tagsUnder(doc Document, node *yamlv3.Node) []Problem {
+	var problems []Problem
+	if unquoted := node.Style&^yamlv3.TaggedStyle == 0; unquoted && strings.HasPrefix(node.Value, standIn) {
+		problems = append(problems, tagProblem(doc, doc.offset+node.Line))
+	}
+	for _, child := range node.Content {
+		problems = append(problems, tagsUnder(doc, child)...)
+	}
+	return problems
 }
