@@ -42,7 +42,8 @@ var daemonSetReasons = []advised{
 	{UntoleratedTaint, "Remove that taint, or add a toleration to the manifest. For a DaemonSet in the ConfigMap, that restarts no pod."},
 	{GateEvicts, "Register nodes with the effect NoSchedule, or set `placement: builtin` under gate."},
 	{PodRefused, "Fix the policy, quota or ServiceAccount that the message names. The pod is tried again by itself."},
-	{PodMissing, "Wait a moment. If no pod comes, check that the controller runs, and that `status` does not show the DaemonSet as Blocked or Released. Then read its events."},
+	{PodMissing, "Wait a moment. If no pod comes, check that the controller runs, and that `status` does not show the DaemonSet as Blocked. Then read its events. " +
+		"If it shows as Released, we place no more pods: run `gate open` on the node, so that the built-in controller can."},
 	{PodStale, "Wait: the pod of the earlier machine is being replaced, or started again."},
 	{PodTerminating, "Wait for the pod to go. If it stays, look at its finalizers and at the kubelet."},
 	{PodFailed, "Read the kubelet's message. The pod is replaced after a back-off."},

@@ -336,8 +336,14 @@ func TestReleaseOpensNoNodeThatWasGatedAgain(t *testing.T) {
 
 	e.Must(contains(e.cli("release"), "the gate is still on 2 nodes"))
 	e.Consistently(2*time.Second, e.gated(true, nodes...))
+
+	e.deletePod(e.podOn("agent", "node-2"))
+	e.held("node-2", "PodMissing")
+	e.Must(contains(e.cli("explain", "node-2"), "run `gate open`"))
+	e.cli("gate", "open", "node-2")
 	e.scripted(tc.Ready, everyPod)
 	e.opens(nodes...)
+	e.Eventually(e.has("agent", census{"agent:1": 2}))
 }
 
 func TestReleaseOfTheGateAlone(t *testing.T) {
