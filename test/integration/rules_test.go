@@ -221,6 +221,8 @@ func TestOnlyPodsThatTheDaemonSetOwnsCount(t *testing.T) {
 	e := withOtherTeam(t, plugin(tc.ToleratesGate))
 	e.scripted(tc.NotReady, func(pod *corev1.Pod) bool { return pod.Name != "lookalike" })
 	e.AddNode("node", tc.Gated)
+	// When a node joins, the built-in controller goes by the owner's name, and would take the lookalike for its pod.
+	e.Eventually(e.has("plugin", census{"plugin:1 unready": 1}))
 	lookalike := barePod("lookalike", plugin().Spec.Template, "node")
 	lookalike.OwnerReferences = []metav1.OwnerReference{{APIVersion: "example.com/v1", Kind: "DaemonSet", Name: "plugin", UID: "another", Controller: new(true)}}
 	e.Must(tc.Err(e.Client.CoreV1().Pods(otherTeam).Create(e.Context, lookalike, metav1.CreateOptions{})))
