@@ -210,7 +210,7 @@ var mistakes = []struct {
 	{settings("gate:\n  rules:\n  - resources: [cpu]\n    nodes: !spot, !gpu"), "line 4: YAML drops"},
 	{settings("gate:\n  rules:\n  - {nodes: !spot, resources: [cpu]}"), "line 3: YAML drops"},
 	{settings("gate:\n  rules:\n  - conditions: [!KernelDeadlock=True]"), "line 3: YAML drops"},
-	{settings("gate:\n  rules:\n  - !\n    resources: [cpu]"), "YAML drops"},
+	{settings("gate:\n  rules:\n  - !\n    resources: [cpu]"), "line 4: YAML drops a word that starts with !; remove the ! on this line or just above it"},
 	{settings("gate:\n  rules:\n  - nodes: !spot, pool=gpu\n    daemonSets: [agent]"), "put the value in quotes"},
 	{settings("gate:\n  rules:\n  - resources: [cpu]\n    daemonSets:"), "line 4, gate.rules[0].daemonSets: this field has no value"},
 	{settings("gate:\n  rules:\n  - nodes:\n    daemonSets: [agent]"), "the selector is empty"},

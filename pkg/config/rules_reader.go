@@ -16,12 +16,13 @@ import (
 // readRules needs the manifests, since a rule can name one of our DaemonSets without its namespace.
 func (s setting) readRules(in *Input) {
 	in.Gate.Rules = []Rule{}
+	entries := s.items("this is not a list of rules", "start each rule with a dash, as in `- daemonSets: [kube-system/aws-node]`")
 	// An alias can bring a value into a rule from anywhere in the file. Without rules, a tag inverts nothing.
-	before := len(s.r.problems)
-	if s.r.refuseTags(s.doc); len(s.r.problems) > before {
+	if tags := tagProblems(s.doc); len(tags) > 0 && len(entries) > 0 {
+		s.r.problems = append(s.r.problems, tags...)
 		return
 	}
-	for _, entry := range s.items("this is not a list of rules", "start each rule with a dash, as in `- daemonSets: [kube-system/aws-node]`") {
+	for _, entry := range entries {
 		var rule Rule
 		problems := len(s.r.problems)
 		entry.read(fields{

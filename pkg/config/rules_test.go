@@ -42,10 +42,20 @@ func TestRules(t *testing.T) {
 	}
 }
 
+func TestATagIsAcceptedWithoutRules(t *testing.T) {
+	for _, settings := range []string{"gate: {onTimeout: ! remove}", "gate: {onTimeout: ! remove, rules: []}"} {
+		if got := mustParse(t, files{"a": agent, "config.yaml": settings}).Gate.OnTimeout; got != config.TimeoutRemove {
+			t.Errorf("%s: onTimeout is %q", settings, got)
+		}
+	}
+}
+
 func TestAnExclamationMarkThatIsNoTag(t *testing.T) {
 	for _, settings := range []string{
 		"gate: {rules: [{resources: [cpu], nodes: '! spot'}]} # mind the ! here!",
 		"gate: {rules: [{resources: [cpu], nodes: !!str '!spot'}]}",
+		"gate: {rules: [{resources: [cpu], nodes: !<tag:yaml.org,2002:str> '!spot'}]}",
+		"gate: {rules: [{resources: [cpu], nodes: !!binary IXNwb3Q=}]}",
 		"gate:\n  rules:\n  - resources: [cpu]\n    nodes: >\n      ! spot",
 		`{"gate": {"rules": [{"resources": ["\u0063pu"], "nodes": "! spot"}]}}`,
 	} {

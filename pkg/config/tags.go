@@ -15,23 +15,25 @@ import (
 const standIn = "\ue000"
 
 // exclamation matches each !, except that it takes one of YAML's own tags whole.
-var exclamation = regexp.MustCompile(`!!(?:str|int|float|bool|null|seq|map|merge)\s|!`)
+var exclamation = regexp.MustCompile(`!!(?:str|int|float|bool|null|binary|timestamp|seq|map|merge)\s|!<tag:yaml\.org,2002:\w+>|!`)
 
 func tagProblem(doc Document, line int) Problem {
 	return Problem{Key: doc.key, Line: line, Cause: "YAML drops a word that starts with !", Mend: "put the value in quotes, with the ! inside them"}
 }
 
-// refuseTags is for a document that parses.
-func (r *reader) refuseTags(doc Document) {
+// tagProblems is for a document that parses.
+func tagProblems(doc Document) []Problem {
 	if json.Valid(doc.text) {
-		return
+		return nil
 	}
 	problems, err := findTags(doc)
 	// Only in a tag can the stand-in break the syntax, as it does before a map.
 	if err != nil {
-		problems = []Problem{tagProblem(doc, syntaxProblem(doc, err).Line)}
+		problem := tagProblem(doc, syntaxProblem(doc, err).Line)
+		problem.Mend = "remove the ! on this line or just above it"
+		return []Problem{problem}
 	}
-	r.problems = append(r.problems, problems...)
+	return problems
 }
 
 // findTags parses the document with a stand-in for each !, as the parser keeps no trace of some tags and fails on others.
