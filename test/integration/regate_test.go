@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -344,6 +345,22 @@ func TestReleaseOpensNoNodeThatWasGatedAgain(t *testing.T) {
 	e.scripted(tc.Ready, everyPod)
 	e.opens(nodes...)
 	e.Eventually(e.has("agent", census{"agent:1": 2}))
+}
+
+func TestExplainWithNoLeaderAfterARelease(t *testing.T) {
+	e := beside(t).allowRegate()
+	e.run("--leader-elect=true")
+	e.roll(regateSoon, agent("1"))
+	nodes := e.openFleet(1)
+	e.scripted(tc.NotReady, everyPod)
+	e.Eventually(e.gated(true, nodes...))
+	e.cli("release")
+	e.Must(e.controller.Stop())
+
+	e.Eventually(func() error { return contains(e.cli("explain", nodes[0]), "no controller holds the Lease") })
+	explained := e.cli("explain", nodes[0], "-o", "json")
+	e.Must(contains(explained, "PodNotReady"))
+	e.Must(tc.Want(!strings.Contains(explained, `"cause"`), "the node is said to be opening:\n%s", explained))
 }
 
 func TestReleaseOfTheGateAlone(t *testing.T) {
