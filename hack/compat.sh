@@ -3,7 +3,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
-releases=(8f0d0db 525862b 9c17e5d e6fa252)
+releases=(8f0d0db 525862b 9c17e5d e6fa252 c40e137)
 module=$(awk '$1 == "module" {print $2}' go.mod)
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
