@@ -81,6 +81,7 @@ ConfigMap, and removes a node's not-ready taint once their pods are Ready there.
 	flags.BoolVar(&options.Profiling, "profiling", false, "Serve /debug/pprof beside /metrics.")
 	flags.Float32Var(&options.QPS, "kube-api-qps", manager.DefaultQPS, "Requests a second for pods and DaemonSets, and as many again for gates.")
 	flags.IntVar(&options.Burst, "kube-api-burst", manager.DefaultBurst, "Requests that may exceed --kube-api-qps in a burst.")
+	flags.Var(&options.CheckEndpoints, "check-endpoint", "An address that rollout.checks may ask with the credentials and the CA in a folder. Can be repeated.")
 	flags.VarP(logsapi.VerbosityLevelPflag(&logging.Verbosity), "v", "v", "Log more: 1 adds each gate that opens, 2 each pod write.")
 	flags.StringVar(&logging.Format, "logging-format", logging.Format, "text or json.")
 

@@ -14,6 +14,8 @@ const (
 	Managed = Prefix + "managed"
 	// Revision, on a pod, is the ID of the template that it runs.
 	Revision = Prefix + "revision"
+	// PrePull, on a pod that only pulls images, is the ID of the template that has them.
+	PrePull = Prefix + "pre-pull"
 )
 
 // Annotations on a pod.
@@ -38,7 +40,7 @@ const (
 	ManifestKeys = Prefix + "manifest-keys"
 	// Paused is "true" between `rollout pause` and `rollout resume`.
 	Paused = Prefix + "paused"
-	// Request is VERB:REVISION or VERB:REVISION:NODE:ID, from a rollout subcommand. We remove it once it is acted on.
+	// Request is VERB:REVISION or VERB:REVISION:ARGUMENT:ID, from a rollout subcommand. We remove it once it is acted on.
 	Request = Prefix + "request"
 	// Released is the UID of the ConfigMap from which `release` took the DaemonSet.
 	Released = Prefix + "released"

@@ -20,16 +20,24 @@ import (
 // format goes up only with a change that an older release would misread, and
 // Decode must then migrate from every earlier one.
 //
-// Format 3 is a [State] as JSON under zstd. Format 2 is the same without gate.rules and gate.regate.
+// Format 4 is a [State] as JSON under zstd. Format 3 is the same without the settings
+// of staged rollouts, and format 2 also lacks gate.rules and gate.regate.
 // Format 1 was gzipped, and had a record's revisions in their roles.
-const format = 3
+const format = 4
 
 // lowestFormat is the one to write, so that a downgrade is easy for those who use nothing new.
 func (s *State) lowestFormat() int {
-	if s.Accepted != nil && (len(s.Accepted.Gate.Rules) > 0 || s.Accepted.Gate.Regate.On()) {
-		return format
+	staged := func(ds config.DaemonSet) bool { return ds.Rollout.Staging != nil || ds.Rollout.PrePull }
+	switch in := s.Input(); {
+	case in == nil:
+		return 2
+	case slices.ContainsFunc(in.DaemonSets, staged):
+		return 4
+	case len(in.Gate.Rules) > 0 || in.Gate.Regate.On():
+		return 3
+	default:
+		return 2
 	}
-	return 2
 }
 
 const (

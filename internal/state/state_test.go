@@ -126,7 +126,7 @@ func TestDamageIsToldFromALaterFormat(t *testing.T) {
 		"no manifest":         {format1([]byte(`{"accepted":{"daemonSets":[{}]}}`)), false},
 		"not compressed":      {&corev1.ConfigMap{Data: map[string]string{"format": "2"}, BinaryData: map[string][]byte{"state.json.zst": []byte("{}")}}, false},
 		"an unknown revision": {format2([]byte(`{"records":{"a/b":{"roles":{"desired":"1","proven":"1"},"revisions":{"1":null}}}}`)), false},
-		"a later format":      {&corev1.ConfigMap{Data: map[string]string{"format": "4"}}, true},
+		"a later format":      {&corev1.ConfigMap{Data: map[string]string{"format": "5"}}, true},
 	} {
 		if _, err := Decode(c.cm); err == nil || errors.Is(err, ErrNewer) != c.newer {
 			t.Errorf("%s: got %v", name, err)

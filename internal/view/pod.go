@@ -39,6 +39,8 @@ type Pod struct {
 	Grace int64
 	// Origin is nil unless we created the pod in place of another.
 	Origin *Origin
+	// PrePull is nil unless the pod is there only to pull images.
+	PrePull *PrePull
 
 	Phase corev1.PodPhase
 	Ready bool
@@ -124,8 +126,13 @@ func (p *Pod) Serving() bool { return p.Ready && !p.Terminating() && !p.Terminal
 // Predates reports whether the pod was made for an earlier machine of the node's name.
 func (p *Pod) Predates(node *Node) bool { return p.CreationTimestamp.Before(&node.CreationTimestamp) }
 
-// Held reports whether the pod's controller is the DaemonSet's holder.
-func (p *Pod) Held(daemonSet string) bool {
+// Held reports whether the pod is one of the DaemonSet's that has yet to be handed over.
+func (p *Pod) Held(daemonSet string) bool { return p.PrePull == nil && p.ofHolder(daemonSet) }
+
+// PullsFor reports whether the pod is a pre-pull pod of the DaemonSet.
+func (p *Pod) PullsFor(daemonSet string) bool { return p.PrePull != nil && p.ofHolder(daemonSet) }
+
+func (p *Pod) ofHolder(daemonSet string) bool {
 	return p.Controller.Kind == "PodTemplate" && p.Controller.Name == names.Holder(daemonSet)
 }
 
@@ -157,6 +164,9 @@ func OfPod(pod *corev1.Pod) *Pod {
 	}
 	if pod.Status.StartTime != nil {
 		p.Started = pod.Status.StartTime.Time
+	}
+	if pod.Labels[names.PrePull] != "" {
+		p.PrePull = prePullOf(pod)
 	}
 	p.readConditions(&pod.Status)
 	p.readContainers(slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses))

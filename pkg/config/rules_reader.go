@@ -3,7 +3,6 @@ package config
 import (
 	"encoding/json"
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 	"time"
@@ -17,15 +16,12 @@ import (
 func (s setting) readRules(in *Input) {
 	in.Gate.Rules = []Rule{}
 	entries := s.items("this is not a list of rules", "start each rule with a dash, as in `- daemonSets: [kube-system/aws-node]`")
-	// An alias can bring a value into a rule from anywhere in the file. Without rules, a tag inverts nothing.
-	if tags := tagProblems(s.doc); len(tags) > 0 && len(entries) > 0 {
-		s.r.problems = append(s.r.problems, tags...)
+	if len(entries) > 0 && s.refuseTags() {
 		return
 	}
 	for _, entry := range entries {
 		var rule Rule
-		problems := len(s.r.problems)
-		entry.read(fields{
+		if entry.readWhole(fields{
 			"nodes":             selector(&rule.Nodes),
 			"daemonSets":        each(&rule.DaemonSets, func(s setting) Key { return s.daemonSet(in) }),
 			"anyOf":             each(&rule.AnyOf, func(s setting) Key { return s.daemonSet(in) }),
@@ -34,8 +30,7 @@ func (s setting) readRules(in *Input) {
 			"resources":         each(&rule.Resources, setting.resource),
 			"schedulingTimeout": duration(&rule.SchedulingTimeout, time.Second),
 			"readinessTimeout":  duration(&rule.ReadinessTimeout, time.Second),
-		})
-		if len(s.r.problems) == problems {
+		}) {
 			entry.checkRule(rule)
 		}
 		in.Gate.Rules = append(in.Gate.Rules, rule)
@@ -44,16 +39,9 @@ func (s setting) readRules(in *Input) {
 
 // checkRule refuses a rule that would ask for less than it seems to, as when a file is cut short.
 func (s setting) checkRule(rule Rule) {
-	entries := s.entries()
-	if rule.Nodes.IsZero() && entries["nodes"] != nil {
+	if rule.Nodes.IsZero() && s.has("nodes") {
 		s.child("nodes", nil).refuse("the selector is empty", "write one, or remove the field to match every node")
 		return
-	}
-	for _, name := range slices.Sorted(maps.Keys(entries)) {
-		if string(entries[name]) == "null" {
-			s.child(name, nil).refuse("this field has no value", "give it one, or remove it")
-			return
-		}
 	}
 	if !rule.Waits() && rule.SchedulingTimeout.Duration+rule.ReadinessTimeout.Duration == 0 {
 		s.refuse("this rule asks for nothing", "add daemonSets, anyOf, csiDrivers, conditions, resources or a timeout to it, or remove it")

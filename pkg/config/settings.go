@@ -58,6 +58,9 @@ type Rollout struct {
 	Paused           bool               `json:"paused,omitempty"`
 	MaxFailed        intstr.IntOrString `json:"maxFailed"`
 	Watch            metav1.Duration    `json:"watch"`
+	PrePull          bool               `json:"prePull,omitempty"`
+	// Staging is nil while all of it has its defaults: see [Rollout.Staged]. It is a pointer so that a Rollout can be compared.
+	Staging *Staging `json:"staging,omitempty"`
 }
 
 // UnmarshalJSON gives a setting its default if the stored form, being older, lacks it.

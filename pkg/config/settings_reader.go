@@ -100,10 +100,10 @@ func (s setting) readGate(in *Input) (rules []setting) {
 }
 
 func (s setting) readRollout(r *Rollout) {
-	soakSetHere := false
-	s.read(fields{
+	staging := *r.Staged()
+	known := fields{
 		"canaryNodes":      amount(&r.CanaryNodes),
-		"canarySoak":       func(s setting) { duration(&r.CanarySoak, 0)(s); soakSetHere = true },
+		"canarySoak":       duration(&r.CanarySoak, 0),
 		"progressDeadline": duration(&r.ProgressDeadline, time.Second),
 		"onFailure":        oneOf(&r.OnFailure, FailureRollback, FailurePause),
 		"surgeFallback":    oneOf(&r.SurgeFallback, FallbackSkip, FallbackReplace),
@@ -111,9 +111,34 @@ func (s setting) readRollout(r *Rollout) {
 		"maxFailed":        amount(&r.MaxFailed),
 		"watch":            duration(&r.Watch, 0),
 		"paused":           boolean(&r.Paused),
-	})
-	if soakSetHere && r.CanarySoak.Duration > 0 && isZero(&r.CanaryNodes) {
+		"prePull":          boolean(&r.PrePull),
+	}
+	maps.Copy(known, stagingFields(&staging))
+	s.read(known)
+	r.Staging = &staging
+	if staging.isDefault() {
+		r.Staging = nil
+	}
+	var here map[string]json.RawMessage
+	_ = json.Unmarshal(s.raw, &here) // what is no map has been refused
+	if here["canarySelector"] != nil || here["steps"] != nil {
+		s.refuseTags()
+	}
+	if isZero(&r.CanaryNodes) {
+		s.checkWithoutCanary(r, func(name string) bool { return here[name] != nil && string(here[name]) != "null" })
+	}
+}
+
+// checkWithoutCanary refuses the settings that would have no effect. Those that an override only inherits are let through.
+func (s setting) checkWithoutCanary(r *Rollout, setHere func(name string) bool) {
+	if setHere("canarySoak") && r.CanarySoak.Duration > 0 {
 		s.child("canarySoak", nil).refuse("with canaryNodes: 0 there is no canary to soak", "remove one of the two")
+	}
+	if setHere("canarySelector") && !r.Staged().CanarySelector.IsZero() {
+		s.child("canarySelector", nil).refuse("with canaryNodes: 0 there is no canary to select", "remove one of the two")
+	}
+	if setHere("checks") && len(r.Staged().Checks) > 0 && len(r.Staged().Steps) == 0 {
+		s.child("checks", nil).refuse("with canaryNodes: 0 and no steps, the checks would never be asked", "add a step, or allow a canary")
 	}
 }
 
@@ -160,6 +185,25 @@ func (s setting) read(known fields) {
 		}
 	}
 }
+
+// readWhole reads the fields of a list's entry, and reports whether they had no mistake. A field with
+// no value is one: the entry would ask for less than it seems to, as when a file is cut short.
+func (s setting) readWhole(known fields) bool {
+	problems := len(s.r.problems)
+	if s.read(known); len(s.r.problems) > problems {
+		return false
+	}
+	entries := s.entries()
+	for _, name := range slices.Sorted(maps.Keys(entries)) {
+		if string(entries[name]) == "null" {
+			s.child(name, nil).refuse("this field has no value", "give it one, or remove it")
+			return false
+		}
+	}
+	return true
+}
+
+func (s setting) has(name string) bool { return s.entries()[name] != nil }
 
 // text is the value as written, quoted or not.
 func (s setting) text() string {
@@ -227,9 +271,12 @@ func amount(into *intstr.IntOrString) func(setting) {
 	}
 }
 
-func isZero(amount *intstr.IntOrString) bool {
+func isZero(amount *intstr.IntOrString) bool { return ofHundred(amount) == 0 }
+
+// ofHundred is the number, or the percentage, without its sign.
+func ofHundred(amount *intstr.IntOrString) int {
 	n, _ := intstr.GetScaledValueFromIntOrPercent(amount, 100, true)
-	return n == 0
+	return n
 }
 
 func taint(into *corev1.Taint) func(setting) {

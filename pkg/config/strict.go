@@ -40,7 +40,7 @@ func (r *reader) refuseUnknown(doc Document, path, name string, known []string) 
 	mend := "remove it, or check its indentation"
 	if i := slices.IndexFunc(known, func(k string) bool { return alike(k, name) }); i >= 0 {
 		mend = fmt.Sprintf("did you mean %q?", known[i])
-	} else if len(known) <= 12 {
+	} else if len(known) <= 15 {
 		mend = "the fields here are " + strings.Join(known, ", ")
 	}
 	r.refuse(doc, join(path, name), "unknown field", mend)

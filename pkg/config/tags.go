@@ -6,6 +6,7 @@ package config
 import (
 	"encoding/json"
 	"regexp"
+	"slices"
 	"strings"
 
 	yamlv3 "go.yaml.in/yaml/v3"
@@ -19,6 +20,16 @@ var exclamation = regexp.MustCompile(`!!(?:str|int|float|bool|null|binary|timest
 
 func tagProblem(doc Document, line int) Problem {
 	return Problem{Key: doc.key, Line: line, Cause: "YAML drops a word that starts with !", Mend: "put the value in quotes, with the ! inside them"}
+}
+
+// refuseTags is for settings that have a selector or a condition, and reports whether they have a tag too. An
+// alias can bring one from anywhere in the file. In other settings, a tag inverts nothing.
+func (s setting) refuseTags() bool {
+	tags := tagProblems(s.doc)
+	if len(tags) > 0 && !slices.Contains(s.r.problems, tags[0]) {
+		s.r.problems = append(s.r.problems, tags...)
+	}
+	return len(tags) > 0
 }
 
 // tagProblems is for a document that parses.

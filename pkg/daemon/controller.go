@@ -32,6 +32,8 @@ type Options struct {
 	// BeginFirstPod, if set, is asked before a gated node is given a pod that the built-in controller would
 	// create too if the node opened just then. After a yes, end is called once the create has its answer.
 	BeginFirstPod func(node string, daemonSet config.Key) (end func(created bool), ok bool)
+	// Checker is needed for rollout.checks. Without one, they give no answer.
+	Checker Checker
 }
 
 // Controller runs one worker for each DaemonSet in the state.
@@ -129,7 +131,7 @@ func (c *Controller) NodeChanged(name string) { c.each(func(w *worker) { w.inbox
 // PodChanged is part of [caches.Listener].
 func (c *Controller) PodChanged(pod *view.Pod) {
 	c.each(func(w *worker) {
-		if pod.Namespace == w.key.Namespace && (pod.Controller.UID == "" || pod.Controller.Name == w.key.Name || pod.Held(w.key.Name)) {
+		if pod.Namespace == w.key.Namespace && (pod.Controller.UID == "" || pod.Controller.Name == w.key.Name || pod.Held(w.key.Name) || pod.PullsFor(w.key.Name)) {
 			w.inbox.touchPod(pod)
 		}
 	})

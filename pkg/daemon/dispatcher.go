@@ -102,6 +102,8 @@ func (d *dispatcher) finish(f finished, live *appsv1.DaemonSet) {
 		node := &corev1.ObjectReference{APIVersion: "v1", Kind: "Node", Name: f.job.Node, UID: f.job.NodeUID}
 		d.Events.AnnotatedEventf(node, map[string]string{names.DaemonSet: d.key.String()},
 			corev1.EventTypeWarning, names.EventPodRefused, "%s", f.outcome.Message)
+	case live != nil && (create.WithoutPrePull != "" || create.PrePull && f.outcome.Refusal != plan.NoSetback):
+		d.Events.Eventf(live, corev1.EventTypeWarning, "PrePullFailed", "The pre-pull pod for node %s could not run: %s", f.job.Node, cmp.Or(create.WithoutPrePull, f.outcome.Message))
 	case created && live != nil && create.Origin != nil && create.Origin.Why == view.Restore:
 		d.Events.Eventf(live, corev1.EventTypeWarning, "NodeRestored", "Giving node %s revision %s again, because of the new pod: %s", f.job.Node, create.Revision.ID, create.Origin.Message)
 	}

@@ -124,7 +124,7 @@ func Manifest(live *appsv1.DaemonSet) *appsv1.DaemonSet {
 	return ds
 }
 
-// settlePods leaves no pod held or waiting, labels the current ones so that the
+// settlePods leaves no pod held, waiting or pulling, labels the current ones so that the
 // built-in controller knows them, and counts the rest.
 func settlePods(ctx context.Context, client kubernetes.Interface, ds *appsv1.DaemonSet) (outdated int, err error) {
 	selected := metav1.ListOptions{LabelSelector: selectorOf(ds).String()}
@@ -136,11 +136,15 @@ func settlePods(ctx context.Context, client kubernetes.Interface, ds *appsv1.Dae
 	if err != nil {
 		return 0, err
 	}
+	prePulls, err := view.ListPods(ctx, client, ds.Namespace, metav1.ListOptions{LabelSelector: names.PrePull})
+	if err != nil {
+		return 0, err
+	}
 	record := Adoption(ds, metav1.Now().Time)
 	record.Proven = record.Proven.Named(plan.RevisionID(ds.Annotations[names.StoredRevision]))
 	var reader Reader
 	snapshot := reader.Basis(config.Gate{}, config.DaemonSet{Manifest: ds}, record, ds, revisions)
-	snapshot.Sites = plan.SitesOf(nil, pods)
+	snapshot.Sites = plan.SitesOf(nil, append(pods, prePulls...))
 
 	jobs, outdated := plan.Release(snapshot)
 	writer := podWriter{client: client, daemonSet: ds, cached: func() *appsv1.DaemonSet { return nil }}

@@ -21,6 +21,7 @@ type mail struct {
 	set      bool // the input, the DaemonSet or what it owns has changed
 	nodes    sets.Set[string]
 	finished []finished
+	answers  []plan.Answer
 	ended    []*view.Pod // by a kubelet, and not by being deleted
 }
 
@@ -44,7 +45,7 @@ func (in *inbox) touchNode(name string) { in.post(func(m *mail) { m.nodes.Insert
 
 func (in *inbox) touchPod(pod *view.Pod) {
 	in.post(func(m *mail) {
-		if m.nodes.Insert(pod.Node); pod.Terminal() && !pod.Terminating() {
+		if m.nodes.Insert(pod.Node); pod.Terminal() && !pod.Terminating() && pod.PrePull == nil {
 			m.ended = append(m.ended, pod)
 		}
 	})
@@ -55,6 +56,10 @@ func (in *inbox) finish(job plan.Job, outcome plan.Outcome) {
 		m.nodes.Insert(job.Node)
 		m.finished = append(m.finished, finished{job, outcome})
 	})
+}
+
+func (in *inbox) answer(answer plan.Answer) {
+	in.post(func(m *mail) { m.answers = append(m.answers, answer) })
 }
 
 func (in *inbox) take() mail {

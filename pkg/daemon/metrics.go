@@ -14,11 +14,13 @@ const daemonSetLabel = "daemonset"
 type metrics struct {
 	phase, failed, nodes, kept, blocked *prometheus.GaugeVec
 	verdicts, findings, jobs            *prometheus.CounterVec
+	stepMetrics
 }
 
 func newMetrics(registry prometheus.Registerer) *metrics {
 	with := promauto.With(registry)
 	return &metrics{
+		stepMetrics: newStepMetrics(with),
 		phase: with.NewGaugeVec(prometheus.GaugeOpts{
 			Name: "dsreadiness_rollout_phase", Help: "1 for the phase that a DaemonSet's rollout is in, and 0 for the others.",
 		}, []string{daemonSetLabel, "phase"}),
@@ -55,6 +57,7 @@ func truth(holds bool) float64 {
 
 func (m *metrics) setReport(key config.Key, report plan.Report, failure *plan.Failure) {
 	m.failed.WithLabelValues(key.String()).Set(truth(failure != nil))
+	m.setStep(key, report)
 	for _, phase := range plan.Phases() {
 		m.phase.WithLabelValues(key.String(), string(phase)).Set(truth(phase == report.Phase))
 	}
@@ -105,7 +108,11 @@ func (m *metrics) countJob(key config.Key, job plan.Job, outcome plan.Outcome) {
 
 // forget drops the gauges of a DaemonSet that is no longer ours.
 func (m *metrics) forget(key config.Key) {
-	for _, gauge := range []*prometheus.GaugeVec{m.phase, m.failed, m.nodes, m.kept, m.blocked} {
+	deleteSeries(key, m.phase, m.failed, m.nodes, m.kept, m.blocked, m.stepNodes, m.soakEnd, m.waiting, m.check)
+}
+
+func deleteSeries(key config.Key, gauges ...*prometheus.GaugeVec) {
+	for _, gauge := range gauges {
 		gauge.DeletePartialMatch(prometheus.Labels{daemonSetLabel: key.String()})
 	}
 }

@@ -21,12 +21,19 @@ const handOverGrace = 2
 
 func (w podWriter) build(node string, step plan.Step) (*corev1.Pod, error) {
 	owner := controlledBy(w.daemonSet)
-	if step.Held {
+	if step.Held || step.PrePull {
 		owner = metav1.OwnerReference{APIVersion: "v1", Kind: "PodTemplate", Name: names.Holder(w.daemonSet.Name), UID: w.holder, Controller: new(true)}
 	}
-	pod, err := controller.GetPodFromTemplate(&step.Revision.Template, w.daemonSet, &owner)
+	template := &step.Revision.Template
+	if step.PrePull {
+		template = prePullTemplate(step)
+	}
+	pod, err := controller.GetPodFromTemplate(template, w.daemonSet, &owner)
 	if err != nil {
 		return nil, err
+	}
+	if step.PrePull {
+		pod.GenerateName = prePullPrefix + pod.GenerateName
 	}
 	// With a name of our own making, a pod can be found again after a lost reply.
 	pod.Namespace, pod.Name = w.daemonSet.Namespace, storagenames.SimpleNameGenerator.GenerateName(pod.GenerateName)

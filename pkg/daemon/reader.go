@@ -137,3 +137,16 @@ func (r *Reader) Basis(gate config.Gate, entry config.DaemonSet, record plan.Rec
 	}
 	return snapshot
 }
+
+// StoredRevisions lists the templates that a DaemonSet has had and that its ControllerRevisions still hold, the newest first.
+func StoredRevisions(live *appsv1.DaemonSet, revisions []*appsv1.ControllerRevision) []*plan.Revision {
+	owned := ownedRevisions(live, revisions)
+	byHash, _ := new(Reader).history(live, owned)
+	var stored []*plan.Revision
+	for _, revision := range slices.Backward(owned) {
+		if template := byHash[hashOf(revision)]; template != nil {
+			stored = append(stored, template)
+		}
+	}
+	return stored
+}

@@ -3,13 +3,9 @@ package daemon
 import (
 	"context"
 	"encoding/json"
-	"fmt"
-	"slices"
-	"strings"
 	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
-	corev1 "k8s.io/api/core/v1"
 	"k8s.io/utils/ptr"
 
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
@@ -69,22 +65,8 @@ func (k *recordKeeper) save(ctx context.Context, record plan.Record) error {
 		return err
 	}
 	k.current = &record
-	for _, finding := range record.Findings {
-		// A revision that only adds tolerations takes over the failures of the one before.
-		inherited := finding.Kind == plan.Confirmed && record.Proven.ID != before.Proven.ID
-		if !inherited && !slices.Contains(before.Findings, finding) {
-			k.announceFinding(ctx, finding)
-		}
-	}
-	// A record is changed one step at a time, so only its last entry can be new.
-	if last := len(record.History) - 1; last >= 0 && (len(before.History) == 0 || !sameEntry(record.History[last], before.History[len(before.History)-1])) {
-		k.announceEntry(ctx, record.History[last])
-	}
+	k.announce(ctx, before, record)
 	return nil
-}
-
-func sameEntry(a, b plan.Entry) bool {
-	return a.Time.Equal(b.Time) && a.Verdict == b.Verdict && a.Revision == b.Revision
 }
 
 // adopt starts the record. What runs is proven, so that no pod restarts.
@@ -146,40 +128,4 @@ func (k *recordKeeper) honourRestart(ctx context.Context) error {
 		return nil
 	}
 	return k.save(ctx, record.Restart(func(r *plan.Revision) *plan.Revision { return withRestartOf(r, &live.Spec.Template) }, time.Now()))
-}
-
-// announceEntry tells of a turn in a revision's life.
-func (k *recordKeeper) announceEntry(ctx context.Context, entry plan.Entry) {
-	eventType, message := corev1.EventTypeNormal, ""
-	switch entry.Verdict {
-	case plan.Started:
-		message = strings.TrimSpace(fmt.Sprintf("Rolling out revision %s %s", entry.Revision, entry.Message))
-	case plan.Promoted:
-		message = fmt.Sprintf("Promoted revision %s: %s", entry.Revision, entry.Message)
-	case plan.Completed:
-		message = strings.TrimSuffix(fmt.Sprintf("Revision %s is on every node that can take it; %s", entry.Revision, entry.Message), "; ")
-		if entry.StoredOnly {
-			message = fmt.Sprintf("Revision %s is stored; %s", entry.Revision, entry.Message)
-		}
-	case plan.Failed:
-		eventType, message = corev1.EventTypeWarning, "Stopped: "+entry.Message
-	case plan.RolledBack:
-		eventType, message = corev1.EventTypeWarning, "Rolling back: "+entry.Message
-	}
-	k.metrics.countVerdict(k.key, entry.Verdict)
-	k.object.event(ctx, eventType, string(entry.Verdict), message)
-}
-
-func (k *recordKeeper) announceFinding(ctx context.Context, f plan.Finding) {
-	k.metrics.countFinding(k.key, f.Kind)
-	switch f.Kind {
-	case plan.Confirmed:
-		k.object.event(ctx, corev1.EventTypeWarning, "FailureConfirmed", fmt.Sprintf("Revision %s failed on node %s, which keeps the previous revision: %s", f.Revision, f.Node, f.Message))
-	case plan.BadNode:
-		k.object.event(ctx, corev1.EventTypeWarning, "BadNode", fmt.Sprintf("The failure of revision %s on node %s is blamed on the node: %s", f.Revision, f.Node, f.Message))
-	case plan.Inconclusive:
-		k.object.event(ctx, corev1.EventTypeNormal, "FailureNotConfirmed", fmt.Sprintf("The failure of revision %s on node %s does not count: %s", f.Revision, f.Node, f.Message))
-	case plan.Skipped:
-		k.object.event(ctx, corev1.EventTypeNormal, "NodeSkipped", fmt.Sprintf("The rollout of revision %s goes on without node %s, by rollout skip", f.Revision, f.Node))
-	}
 }

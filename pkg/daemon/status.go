@@ -26,9 +26,11 @@ const (
 	RolloutStalled appsv1.DaemonSetConditionType = "RolloutStalled"
 	// NodesSkipped is true while some node cannot take the new pod.
 	NodesSkipped appsv1.DaemonSetConditionType = "NodesSkipped"
+	// RolloutWaiting is there only while a rollout waits for something other than its pods. Its reason is a [plan.Wait].
+	RolloutWaiting appsv1.DaemonSetConditionType = "RolloutWaiting"
 )
 
-var conditionTypes = []appsv1.DaemonSetConditionType{RolledOut, RolloutFailed, RolloutStalled, NodesSkipped}
+var conditionTypes = []appsv1.DaemonSetConditionType{RolledOut, RolloutFailed, RolloutStalled, NodesSkipped, RolloutWaiting}
 
 // statusInterval is the least time between two status writes that change no phase.
 const statusInterval = time.Second
@@ -80,6 +82,9 @@ func conditions(ds *appsv1.DaemonSet, report plan.Report, failure *plan.Failure)
 		set(NodesSkipped, true, string(report.Skipped[0].Reason), plan.Summarize(report.Skipped))
 	} else {
 		set(NodesSkipped, false, "NoneSkipped", "")
+	}
+	if report.WaitingFor != plan.WaitsForNothing && report.WaitingFor != plan.WaitsForPods {
+		set(RolloutWaiting, true, string(report.WaitingFor), report.Message)
 	}
 	return all
 }
@@ -133,6 +138,9 @@ func (s *statusWriter) write(ctx context.Context, snapshot *plan.Snapshot, repor
 		if now, before := Condition(s.object.written, kind), Condition(live, kind); now.Status == corev1.ConditionTrue && now.Reason != before.Reason {
 			s.Events.Event(live, corev1.EventTypeWarning, string(kind), now.Message)
 		}
+	}
+	if report.WaitingFor == plan.WaitsForWindow && Condition(live, RolloutWaiting).Reason != string(plan.WaitsForWindow) {
+		s.Events.Event(live, corev1.EventTypeNormal, "WindowClosed", report.Message)
 	}
 	return time.Time{}
 }

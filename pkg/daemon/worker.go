@@ -24,13 +24,14 @@ type scope struct {
 }
 
 // worker is the loop that looks after one DaemonSet. It and its parts belong to
-// one goroutine, but for the inbox; only jobs run beside it.
+// one goroutine, but for the inbox; only jobs and checks run beside it.
 type worker struct {
 	*scope
 	inbox inbox
 
 	owner  *owner
 	jobs   *dispatcher
+	checks *asker
 	status statusWriter
 	pacer  pacer
 
@@ -43,6 +44,7 @@ func newWorker(c *Controller, key config.Key) *worker {
 	s := &scope{Options: c.options, key: key, cache: c.options.Caches.Namespace(key.Namespace), builtin: c.builtin, metrics: c.metrics}
 	w := &worker{scope: s, inbox: inbox{wake: newSignal()}}
 	w.jobs = newDispatcher(s, w.inbox.finish)
+	w.checks = &asker{scope: s, done: w.inbox.answer, asking: sets.New[config.Check]()}
 	w.owner = newOwner(s, w.jobs.running.Wait)
 	w.status = statusWriter{scope: s, object: w.owner.object}
 	return w
@@ -51,6 +53,9 @@ func newWorker(c *Controller, key config.Key) *worker {
 // run returns when ctx ends, or when the DaemonSet has left the input and been handed back.
 func (w *worker) run(ctx context.Context) {
 	defer w.jobs.stop()
+	asking, stopAsking := context.WithCancel(ctx)
+	defer w.checks.running.Wait()
+	defer stopAsking()
 	timer := time.NewTimer(0)
 	defer timer.Stop()
 	for {
@@ -64,6 +69,10 @@ func (w *worker) run(ctx context.Context) {
 		for _, f := range mail.finished {
 			w.finish(f)
 		}
+		for _, answer := range mail.answers {
+			w.checks.finish(answer)
+			w.wantWhole(time.Now(), true)
+		}
 		for _, pod := range mail.ended {
 			w.jobs.ledger.Ended(pod)
 		}
@@ -76,7 +85,7 @@ func (w *worker) run(ctx context.Context) {
 		if w.snapshotBase != nil {
 			w.syncNodes(ctx, mail.nodes)
 			if due(w.pacer.due) {
-				w.syncWhole(ctx)
+				w.checks.start(asking, w.syncWhole(ctx))
 			}
 		}
 		timer.Stop()
@@ -141,14 +150,15 @@ func (w *worker) syncNodes(ctx context.Context, changed sets.Set[string]) {
 	}
 }
 
-func (w *worker) syncWhole(ctx context.Context) {
+// syncWhole plans the whole fleet, and returns the checks that are due.
+func (w *worker) syncWhole(ctx context.Context) []plan.Question {
 	began := time.Now()
 	nodes := sets.New(w.cache.NodesWithPods()...).Insert(w.jobs.ledger.Nodes()...)
 	for _, node := range w.Caches.Nodes.List() {
 		nodes.Insert(node.Name)
 	}
 	snapshot := w.snapshot(nodes)
-	snapshot.Whole = true
+	snapshot.Whole, snapshot.Answers = true, w.checks.answers
 	decided := plan.Decide(snapshot)
 	w.pacer.done(began, len(nodes))
 	w.carryOut(ctx, decided)
@@ -159,17 +169,18 @@ func (w *worker) syncWhole(ctx context.Context) {
 				klog.FromContext(ctx).Error(err, "Cannot go on with the rollout")
 			}
 			w.wantWhole(time.Now().Add(time.Second), true)
-			return
+			return nil
 		}
 		// Nothing may be planned from the old record.
 		w.snapshotBase, w.owner.due = nil, time.Now()
-		return
+		return nil
 	}
 	w.owner.requestSeen()
 	w.wantWhole(w.status.write(ctx, &snapshot, decided.Report), true)
 	if !snapshot.Builtin {
 		w.wantWhole(w.owner.history.prune(ctx, snapshot.Sites), true)
 	}
+	return decided.Questions
 }
 
 func (w *worker) carryOut(ctx context.Context, decided plan.Plan) {

@@ -58,3 +58,21 @@ func (d Demand) WithinQuotaOf(other Demand) bool {
 	// A quota can be limited to a priority class.
 	return d.priorityClass == other.priorityClass && within(d.requests, other.requests) && within(d.limits, other.limits)
 }
+
+// Beyond is by how much the pod requests more CPU, memory and ephemeral storage than another.
+func (d Demand) Beyond(other Demand) corev1.ResourceList {
+	more := corev1.ResourceList{}
+	for _, name := range []corev1.ResourceName{corev1.ResourceCPU, corev1.ResourceMemory, corev1.ResourceEphemeralStorage} {
+		amount := d.requests[name].DeepCopy()
+		if amount.Sub(other.requests[name]); amount.Sign() > 0 {
+			more[name] = amount
+		}
+	}
+	return more
+}
+
+// Limits reports whether the pod has a limit on a resource.
+func (d Demand) Limits(name corev1.ResourceName) bool {
+	_, limited := d.limits[name]
+	return limited
+}

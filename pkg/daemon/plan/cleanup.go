@@ -7,11 +7,11 @@ import (
 )
 
 // sweep removes the pods of a node that is gone. Beside the built-in
-// controller, it and the pod collector see to all but held pods.
+// controller, it and the pod collector see to all but held and pre-pull pods.
 func (p *planner) sweep(n *nodeState) {
 	var steps []Step
-	for _, pod := range slices.Concat(n.running(), n.ended, n.leaving) {
-		if pod.Held(p.Stored.Name) || !p.Builtin && p.owns(pod) {
+	for _, pod := range slices.Concat(n.running(), n.ended, n.leaving, n.prePulls) {
+		if pod.Held(p.Stored.Name) || pod.PrePull != nil || !p.Builtin && p.owns(pod) {
 			steps = append(steps, Step{Op: Sweep, Pod: pod})
 		}
 	}

@@ -23,7 +23,7 @@ func (p *planner) recordFindings(f *fleet) *Record {
 		}
 		finding := p.conclusion(n, f)
 		switch {
-		// A refusal is no experiment.
+		// A refusal or a pre-pull is no experiment.
 		case finding.Experiment.IsZero():
 		case n.verdict.fault == releaseFault:
 			r.NoAnswers = NoAnswers{}
@@ -53,7 +53,11 @@ func (p *planner) conclusion(n *nodeState, f *fleet) Finding {
 		finding.Nodes = f.desired
 	}
 	origin, _ := p.experimentOn(n)
-	if origin == nil {
+	switch {
+	case origin == nil && n.memo.pull.stage == missing:
+		finding.Message = "its image cannot be pulled: " + n.memo.pull.message
+		return finding
+	case origin == nil:
 		finding.Message = "admission refuses its pod: " + p.refusal(n).Message
 		return finding
 	}

@@ -25,8 +25,8 @@ func Release(snapshot Snapshot) (jobs []Job, outdated int) {
 		if kept != nil && kept.Waits {
 			kept, steps = nil, nil
 		}
-		for _, pod := range slices.Concat(n.running(), n.ended) {
-			if pod != kept && (pod.Waits || pod.Held(p.Stored.Name)) {
+		for _, pod := range slices.Concat(n.running(), n.ended, n.prePulls) {
+			if pod != kept && (pod.Waits || pod.Held(p.Stored.Name) || pod.PrePull != nil) {
 				steps = append(steps, remove(pod))
 			}
 		}

@@ -34,6 +34,7 @@ const (
 	Drop    Purpose = "drop"    // stops a pod that gets no successor
 	Restore Purpose = "restore" // replaces a failing new pod: with another, or with the previous revision
 	Probe   Purpose = "probe"   // asks whether admission takes the previous revision, and then the target
+	PrePull Purpose = "prepull" // starts a pod that only pulls images
 )
 
 // Rolls reports whether the job needs a whole snapshot to be planned.
@@ -80,6 +81,12 @@ type Step struct {
 	Deferrable bool
 	// AwaitsQuota makes a create try again for a moment while a quota has no room.
 	AwaitsQuota bool
+
+	// PrePull makes the new pod one that only pulls the revision's images. It has the Requests.
+	PrePull  bool
+	Requests corev1.ResourceList
+	// WithoutPrePull is set on the delete of a pre-pull pod that could not do its work, and says why.
+	WithoutPrePull string
 
 	Labels      map[string]string   // to add
 	Tolerations []corev1.Toleration // to add

@@ -152,10 +152,16 @@ func (m *Memo) noteTry(job Job, outcome *Outcome, now time.Time) {
 		m.restore.count(create.Revision.ID, outcome, now)
 	case Probe:
 		m.noteProbe(outcome, now)
+	case PrePull:
+		m.pull.noteCreate(create.Revision.ID, outcome, now)
 	// The pod was owed. It stays in the memo, and so in the budget, until the cache shows the job.
 	case Upkeep:
 		m.owedTried = true
 	default:
+		// Admission may be refusing every pod for a while. The next try starts with a pre-pull again.
+		if outcome.Refusal == Refused && m.pull.refused {
+			m.pull = prePull{}
+		}
 		before := m.Replace
 		m.Replace.count(create.Revision.ID, outcome, now)
 		// A surge that is tried again has yet to show that the node has changed.

@@ -57,6 +57,7 @@ type attemptMemo struct {
 	restoreAt     time.Time
 	// hadTarget is set once a pod of the target has been available on the node.
 	hadTarget bool
+	pull      prePull
 }
 
 // Tries are the attempts with one revision since a pod of it was last Ready.
@@ -144,6 +145,7 @@ func (p *planner) updateMemo(n *nodeState) {
 	p.followNode(n)
 	p.noteHandOver(n)
 	p.forgetOldTries(n)
+	p.followPrePull(n)
 }
 
 // followNode keeps the times since which the node has been in each of its states.

@@ -28,6 +28,8 @@ type nodeState struct {
 	// and pods of an earlier DaemonSet of this name. Nothing else is done on the node
 	// until they have their right owner. Those that match are among the running pods too.
 	unclaimed []*view.Pod
+	// prePulls only pull images, and are in none of the other lists. They may be stopping.
+	prePulls []*view.Pod
 
 	// origin is that of pod. If pod has none, or there is no pod, it is that of
 	// the last one that we put on the node. It may be nil.
@@ -56,6 +58,12 @@ func (p *planner) readNode(site *Site, n *nodeState) {
 func (p *planner) owns(pod *view.Pod) bool { return pod.Controller.UID == p.Stored.UID }
 
 func (p *planner) sortPod(n *nodeState, pod *view.Pod) {
+	if pod.PrePull != nil {
+		if pod.PullsFor(p.Stored.Name) {
+			n.prePulls = append(n.prePulls, pod)
+		}
+		return
+	}
 	held := pod.Held(p.Stored.Name)
 	owned := p.owns(pod)
 	namesake := pod.Controller.Kind == "DaemonSet" && pod.Controller.Name == p.Stored.Name

@@ -30,6 +30,10 @@ const (
 	alreadyHarmed rank = iota
 	// refusedBefore nodes are tried before others, so that a refusal's deadline runs on one node.
 	refusedBefore
+	// prePulled nodes have the new images, or are getting them.
+	prePulled
+	// onAbandoned nodes have a revision that was given up, and that may be doing harm.
+	onAbandoned
 	healthy
 	stillGated
 	notReady
@@ -44,8 +48,12 @@ func (p *planner) rankOf(n *nodeState) rank {
 		return alreadyHarmed
 	case n.memo.Replace.notAdmitted():
 		return refusedBefore
+	case n.prePullBegun():
+		return prePulled
 	case !n.pod.Ready:
 		return notReady
+	case p.candidate != nil && p.abandoned(n):
+		return onAbandoned
 	case n.gated:
 		return stillGated
 	default:

@@ -17,11 +17,11 @@ func (p *planner) phase(f *fleet, r *Report) (Phase, string) {
 		return PhaseFailed, cmp.Or(record.ProvenHalt, record.Failure.Message) +
 			"; go back with `rollout abort`, or fix or `rollout skip` the node and go on with `rollout resume`"
 	case now == stageSettled, now == stageWatching && p.covers(f) && !p.verdictsStuck(f):
-		return p.finalPhase(r)
+		return p.finalPhase(f, r)
 	case record.Paused:
-		return PhasePaused, progressMessage(r, "; nothing is replaced or judged during the pause")
+		return PhasePaused, progressMessage(r, "; nothing is replaced or judged during the pause"+p.waitRemark(f, r))
 	}
-	if now == stageCanary {
+	if p.candidate != nil {
 		switch why := p.promotionNeeded(f, r); {
 		case why == "":
 		case record.Previous != nil && f.mostlyBroken:
@@ -31,23 +31,28 @@ func (p *planner) phase(f *fleet, r *Report) (Phase, string) {
 			return PhaseWaiting, fmt.Sprintf("revision %s waits for `rollout promote`: %s", r.Revision, why)
 		}
 	}
-	if why, stalled := p.stall(f); stalled {
+	remark := p.waitRemark(f, r)
+	if why, stalled := p.stall(f, r.WaitingFor); stalled {
 		if record.Rejected() {
 			why = "; the ConfigMap's template was rolled back" + why
 		}
-		return PhaseStalled, progressMessage(r, why) + skippedMessage(r)
+		return PhaseStalled, progressMessage(r, why+remark) + skippedMessage(r)
 	}
-	switch {
+	switch message := progressMessage(r, remark); {
 	case now == stageCanary:
-		return PhaseCanary, progressMessage(r, "")
+		return PhaseCanary, message
+	case r.WaitingFor == WaitsForApproval:
+		return PhaseApproval, message
+	case now == stageSteps:
+		return PhaseStepping, message
 	case record.Rejected():
-		return PhaseRollingBack, progressMessage(r, "")
+		return PhaseRollingBack, message
 	default:
-		return PhaseRolling, progressMessage(r, "")
+		return PhaseRolling, message
 	}
 }
 
-func (p *planner) finalPhase(r *Report) (Phase, string) {
+func (p *planner) finalPhase(f *fleet, r *Report) (Phase, string) {
 	switch {
 	case p.Record.Rejected():
 		return PhaseRolledBack, fmt.Sprintf("back at revision %s: %s", p.Record.Proven.ID, p.Record.Failure.Message)
@@ -55,6 +60,9 @@ func (p *planner) finalPhase(r *Report) (Phase, string) {
 		return PhaseComplete, fmt.Sprintf("revision %s is stored; %s", r.Revision, storedOnlyMessage)
 	}
 	message := fmt.Sprintf("revision %s is on every node that can take it", r.Revision)
+	if r.WaitingFor == WaitsForWindow {
+		message = fmt.Sprintf("revision %s is complete, and some nodes have yet to catch up%s", r.Revision, p.waitRemark(f, r))
+	}
 	if p.Record.Paused {
 		message += "; nothing is replaced or judged during the pause"
 	} else if len(r.Blocking) > 0 {
@@ -93,7 +101,7 @@ func (p *planner) verdictsStuck(f *fleet) bool {
 
 // stall reports whether the rollout has stopped for a reason that waiting is
 // unlikely to fix. It names the reason if the blocking nodes do not.
-func (p *planner) stall(f *fleet) (why string, stalled bool) {
+func (p *planner) stall(f *fleet, waitingFor Wait) (why string, stalled bool) {
 	stuck := count(f.nodes, func(n *nodeState) bool {
 		return n.cost != free && (n.verdict.action == report || n.progress == outdated && p.knownBad(n) && p.candidate != nil)
 	})
@@ -107,15 +115,34 @@ func (p *planner) stall(f *fleet) (why string, stalled bool) {
 		return "; most pods of the previous revision fail again and again, which keeps starting the deadline again", true
 	case p.Record.Outage:
 		return "; most pods of the previous revision are failing too, so no deadline runs", p.overdue(p.Record.Clock)
+	case waitingFor == WaitsForSoak || waitingFor == WaitsForApproval || waitingFor == WaitsForWindow:
+		return "", false
+	case waitingFor == WaitsForChecks:
+		return "", p.overdue(f.trial.soakEnd) && slices.ContainsFunc(p.Record.Checks, func(c CheckState) bool { return c.Result != Pass })
+	case waitingFor == WaitsForNodes:
+		return "", !slices.ContainsFunc(f.step.selected, func(n *nodeState) bool { return n.progress == joining && !n.Node.Dead })
+	case f.step != nil && f.step.tooDoubtful() && !f.step.lacksNodes() && !slices.ContainsFunc(f.step.nodes, p.awaited):
+		return "; most of the step's nodes died or could not pull the images, and `rollout skip NODE` goes on without one", true
 	}
-	last := p.Record.Clock
+	return p.nothingMoves(f)
+}
+
+// nothingMoves reports whether the rollout has made no progress for longer than a pod may take.
+func (p *planner) nothingMoves(f *fleet) (why string, stalled bool) {
+	last := view.Latest(p.Record.Clock, p.Record.Steps.Began, p.Record.Steps.ApprovedAt)
+	if f.step != nil {
+		last = view.Latest(last, f.step.soakEnd)
+	}
 	for _, finding := range p.Record.Findings {
 		last = view.Latest(last, finding.Experiment.Add(p.deadline()))
 	}
-	admitted := !slices.ContainsFunc(f.nodes, func(n *nodeState) bool { return n.memo.Replace.notAdmitted() })
+	admitted := !slices.ContainsFunc(f.nodes, func(n *nodeState) bool { return n.memo.Replace.notAdmitted() || n.wasPostponed() })
 	for _, n := range f.nodes {
 		if p.movesOn(n, admitted) {
 			return "", false
+		}
+		if pull := &n.memo.pull; pull.stage == pulled || pull.stage == passedOver && !pull.refused {
+			last = view.Latest(last, n.memo.pull.since)
 		}
 		if p.thisAttempt(n.origin) && n.pod != nil && n.origin.Restores == 0 && !p.writesFail(n) {
 			last = view.Latest(last, n.memo.pod.firstSeen, n.memo.pod.firstAvailable)
@@ -123,8 +150,11 @@ func (p *planner) stall(f *fleet) (why string, stalled bool) {
 	}
 	// The rules for a pod that is overdue get a moment to act first.
 	patience := p.deadline() + p.MinReady + roomGrace
-	if p.candidate != nil {
+	if f.canary != nil {
 		patience += p.Rollout.CanarySoak.Duration
+	}
+	if opened := p.staging.Windows.NextChange(p.Now.Add(-patience)); !opened.After(p.Now) {
+		last = view.Latest(last, opened)
 	}
 	if p.candidate == nil && !p.covers(f) && !slices.ContainsFunc(f.nodes, p.awaited) {
 		why = "; it is not complete while most live nodes lack it"
@@ -133,12 +163,14 @@ func (p *planner) stall(f *fleet) (why string, stalled bool) {
 }
 
 // movesOn reports whether the node is sure to move on by itself, when a deadline passes if not before.
-// Admitted is unset while admission or a quota refuses pods, and so is likely to refuse this node's.
+// Admitted is unset while admission or a quota refuses pods, or a pre-pull has failed, as this node is likely to meet the same.
 func (p *planner) movesOn(n *nodeState, admitted bool) bool {
 	origin, _ := p.experimentOn(n)
 	switch pod := n.newest(); {
 	case p.writesFail(n):
 		return false
+	case n.memo.pull.stage == pulling || n.memo.pull.stage == comparing:
+		return admitted
 	case n.verdict.action == experiment || n.verdict.action == recreate:
 		return !n.memo.restore.notAdmitted() && n.memo.Errors == 0
 	case n.verdict.action == report || p.retrying(n):

@@ -11,8 +11,9 @@
 //   - What budget does it use? See budget.go.
 //
 // From the answers, stage.go moves the rollout from one stage to the next, and
-// restore.go and replace.go choose the pods to replace. Work that needs no budget
-// is planned node by node: see cleanup.go, surge.go, handover.go and fill.go.
+// restore.go and replace.go choose the pods to replace. While the target is a candidate,
+// canary.go and steps.go say which nodes may get it. Work that needs no budget is
+// planned node by node: see cleanup.go, surge.go, handover.go and fill.go.
 //
 // Each pod that we create in place of another is annotated with its origin, and
 // verdicts are in the [Record], so a restart resumes anywhere. It loses only the
@@ -28,6 +29,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/scheduling"
 )
 
@@ -38,6 +40,8 @@ type Plan struct {
 	Record *Record
 	// Jobs are in the order to start them: gated nodes first, rollouts last.
 	Jobs []Job
+	// Questions are the checks to ask now, unless they are being asked already.
+	Questions []Question
 	// Memos are those that differ from the snapshot's, by node.
 	Memos map[string]Memo
 	// Next is when time alone changes the plan. It is zero if it never does.
@@ -52,7 +56,11 @@ type planner struct {
 	jobs   []Job
 	timers timers
 
-	candidate *Revision // nil outside a canary
+	staging *config.Staging
+	// inWindow is set if the windows let pods be replaced now. Only a whole plan needs to know.
+	inWindow bool
+
+	candidate *Revision // nil unless a revision waits for its promotion
 	target    *Revision // what replaced pods become: the candidate, or else the proven revision
 	previous  *Revision // what the target is judged against; nil if it is not judged
 	known     map[RevisionID]*Revision
@@ -68,8 +76,9 @@ func newPlanner(snapshot *Snapshot) *planner {
 	record := &snapshot.Record
 	p := &planner{
 		Snapshot: snapshot, timers: timers{now: snapshot.Now}, candidate: record.Candidate(), target: record.Target(),
-		known: map[RevisionID]*Revision{}, findings: map[types.UID][]Finding{},
+		known: map[RevisionID]*Revision{}, findings: map[types.UID][]Finding{}, staging: snapshot.Rollout.Staged(),
 	}
+	p.inWindow = snapshot.Whole && p.staging.Windows.Open(snapshot.Now)
 	// If a pod of the previous revision would count as one of the target, there is nothing to compare.
 	if fallback := record.Fallback(); fallback != nil && p.compare(fallback, p.target) == differs {
 		p.previous = fallback
@@ -125,6 +134,12 @@ func Decide(snapshot Snapshot) Plan {
 			p.restoreNodes(f)
 			p.updateNodes(f)
 		}
+		if plan.Record == nil {
+			plan.Questions = p.questions(f)
+		}
+		if change := p.staging.Windows.NextChange(p.Now); !change.IsZero() {
+			p.timers.wakeAt(change)
+		}
 		plan.Report = p.report(f)
 	}
 	for _, n := range nodes {
@@ -165,7 +180,7 @@ func (p *planner) planUpkeep(n *nodeState) {
 	case len(n.unclaimed) > 0:
 		p.claim(n)
 	default:
-		for _, chore := range []func(*nodeState){p.clear, p.finishHeld, p.createOwed, p.ungate, p.fill, p.patch} {
+		for _, chore := range []func(*nodeState){p.clear, p.finishHeld, p.createOwed, p.ungate, p.fill, p.patch, p.clearPrePull} {
 			if chore(n); n.planned {
 				return
 			}

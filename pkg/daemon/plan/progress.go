@@ -57,6 +57,11 @@ type fleet struct {
 	// candidateMends is set if an available pod of the candidate has taken the place of a failing one.
 	candidateMends bool
 	budget         budget
+
+	// While there is a candidate, either canary or step is set, and trial is part of that one.
+	trial  *trial
+	canary *canary
+	step   *step
 }
 
 func (p *planner) assess(nodes []*nodeState) *fleet {
@@ -74,6 +79,7 @@ func (p *planner) assess(nodes []*nodeState) *fleet {
 		f.by[n.progress] = append(f.by[n.progress], n)
 	}
 	f.budget = p.newBudget(f)
+	p.assessTrial(f)
 	return f
 }
 
@@ -228,6 +234,10 @@ func (p *planner) assessOldPod(n *nodeState) {
 		n.setAside(ReasonTainted, fit.String())
 	case tooLarge != "":
 		p.keep(n, ReasonNodeTooSmall, tooLarge, time.Time{})
+	case n.memo.pull.stage == missing:
+		n.progress, n.verdict = outdated, verdict{conclude, releaseFault}
+	case n.wasPostponed():
+		p.keep(n, n.memo.pull.last.reason, n.memo.pull.last.message, n.memo.pull.last.until)
 	case p.restoredForNow(n):
 		retryAt := view.Latest(origin.At.Add(p.catchUpAfter(origin.Restores)), p.nextTry(n))
 		p.keep(n, Reason(origin.Cause), origin.Message, retryAt)

@@ -52,6 +52,12 @@ type Record struct {
 	// Horizon is kept as format 1 stored it. Nothing depends on it.
 	Horizon time.Time `json:"horizon,omitzero"`
 
+	Steps Steps `json:"steps,omitzero"`
+	// Checks are the last answers about the candidate, or about the one that was rejected.
+	Checks []CheckState `json:"checks,omitempty"`
+	// Abandoned are the revisions that have been given up since the last release was promoted.
+	Abandoned []RevisionID `json:"abandoned,omitempty"`
+
 	Findings  []Finding `json:"findings,omitempty"`
 	NoAnswers NoAnswers `json:"noAnswers,omitzero"`
 	// Answered is the ID of the last request from a subcommand that was acted on.
@@ -78,6 +84,8 @@ type stage int
 const (
 	// stageCanary tries the candidate on a few nodes.
 	stageCanary stage = iota
+	// stageSteps brings it to more nodes, one step at a time. It is still a candidate.
+	stageSteps
 	// stageRolling brings the proven revision to the other nodes. A rollback is at this stage too.
 	stageRolling
 	// stageWatching follows completion. The release is still judged, and can still be aborted.
@@ -93,6 +101,8 @@ func (r Record) stage() stage {
 	switch {
 	case r.Halted():
 		return stageHalted
+	case r.Candidate() != nil && r.Steps.entered():
+		return stageSteps
 	case r.Candidate() != nil:
 		return stageCanary
 	case !r.Settled:

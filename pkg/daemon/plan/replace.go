@@ -16,42 +16,81 @@ func (p *planner) mayReplace(f *fleet) bool {
 		(p.candidate == nil || p.shrinkage(f) == "")
 }
 
-// updateNodes starts as many replacements as the stage and the budget allow.
+// allowance is what one plan has left to spend.
+type allowance struct {
+	budget budget
+	mends  int
+	// Pulling stays just ahead of the queue. Nodes that were postponed have their own share, so that they hold up no others.
+	firstPulls, repeatedPulls int
+}
+
+func (p *planner) newAllowance(f *fleet, queue []*nodeState) *allowance {
+	begun := filter(queue, (*nodeState).prePullBegun)
+	repeated := count(begun, (*nodeState).wasPostponed)
+	return &allowance{budget: f.budget, mends: p.mendsAllowed(f), firstPulls: 2*f.budget.limit - len(begun) + repeated, repeatedPulls: f.budget.limit - repeated}
+}
+
+// takePull reports whether the node may have a pre-pull pod now.
+func (a *allowance) takePull(n *nodeState) bool {
+	switch {
+	case n.prePullBegun():
+		return true
+	case n.wasPostponed():
+		a.repeatedPulls--
+		return a.repeatedPulls >= 0
+	default:
+		a.firstPulls--
+		return a.firstPulls >= 0
+	}
+}
+
+// updateNodes starts as many replacements as the stage, the windows and the budget allow.
 func (p *planner) updateNodes(f *fleet) {
 	queue, wanted := p.queue(f), len(f.nodes)
-	if p.candidate != nil {
-		c := p.canary(f)
-		queue, wanted = c.choices, c.wanted-len(c.nodes)
+	if f.trial != nil {
+		queue, wanted = f.trial.choices, f.trial.more
 	}
-	budget, mends := f.budget, p.mendsAllowed(f)
+	left := p.newAllowance(f, queue)
 	for _, n := range queue {
-		if wanted <= 0 {
-			break
-		}
-		was := p.stateOf(n)
-		switch purpose := p.method(n, was); {
-		case p.waitsForAnswers(n, purpose):
-		case !p.due(n, was):
-			// Another node must not become the canary while this one, already harmed, waits for its turn.
-			if p.candidate != nil && n.rank == alreadyHarmed {
-				wanted--
-			}
-		case purpose == Mend:
-			if mends > 0 {
-				mends--
-				wanted--
-				p.update(n, f, purpose, was)
-			}
-		case purpose == Replace && p.hasNothingToLose(n, f):
-			p.update(n, f, purpose, was)
-		case budget.take(n, purpose):
+		if wanted > 0 && p.inTime(n) && (p.takeTurn(n, f, left) || n.prePullBegun()) {
 			wanted--
-			p.update(n, f, purpose, was)
 		}
 	}
 	if p.candidate == nil {
 		p.drop(f)
+	} else {
+		p.clearAbandoned(f)
 	}
+}
+
+// takeTurn updates or prepares the node, if it may. It reports whether the node has taken one of the places of a canary or a step.
+func (p *planner) takeTurn(n *nodeState, f *fleet, left *allowance) bool {
+	was := p.stateOf(n)
+	switch purpose := p.method(n, was); {
+	case p.waitsForAnswers(n, purpose):
+		return false
+	// Another node must not take the place while this one, already harmed, waits for its turn.
+	case !p.due(n, was):
+		return p.candidate != nil && n.rank == alreadyHarmed
+	case purpose == Mend:
+		if left.mends <= 0 {
+			return false
+		}
+		left.mends--
+		p.update(n, f, purpose, was)
+	case purpose == Replace && p.hasNothingToLose(n, f):
+		p.update(n, f, purpose, was)
+	case n.pod.Ready && p.needsPrePull(n):
+		if !left.takePull(n) {
+			return false
+		}
+		p.startPrePull(n)
+	case left.budget.take(n, purpose):
+		p.update(n, f, purpose, was)
+	default:
+		return false
+	}
+	return true
 }
 
 // waitsForAnswers reports whether the node's pod is spared because experiments
@@ -64,7 +103,7 @@ func (p *planner) waitsForAnswers(n *nodeState, purpose Purpose) bool {
 // hasNothingToLose reports whether a node that uses a slot need not wait for
 // its turn: its pod is broken, and the target is known to work elsewhere.
 func (p *planner) hasNothingToLose(n *nodeState, f *fleet) bool {
-	targetWorks := p.candidate == nil && len(f.by[updated]) > 0
+	targetWorks := !p.inCanary() && len(f.by[updated]) > 0
 	return targetWorks && n.cost == down && p.broken(n)
 }
 
@@ -167,8 +206,10 @@ func (p *planner) update(n *nodeState, f *fleet, purpose Purpose, was view.PodSt
 	}
 	why := "the pod is outdated"
 	switch {
-	case p.candidate != nil:
+	case f.canary != nil:
 		why = "canary"
+	case f.step != nil:
+		why = "step " + string(f.step.name)
 	case !n.pod.Ready:
 		why = "the pod is outdated and not Ready"
 	}
@@ -213,8 +254,12 @@ func (p *planner) replace(n *nodeState, purpose Purpose, why string, create Step
 	// Under a full quota the old pod may go first if the new one needs no more, or if
 	// it is a failing pod that is being taken back. If the built-in controller is
 	// then to fill the node, it must not do so from an older template.
-	old := p.revisionOf(n.pod)
-	if old != nil && p.Stored.Observed {
+	switch old := p.revisionOf(n.pod); {
+	case !p.Stored.Observed:
+	// Its template is gone. The node had room in the quota for the proven revision before.
+	case old == nil:
+		create.Deferrable = p.goesBack(n)
+	default:
 		goesBack := create.Origin.Why == view.Restore || p.Record.wasRolledBack(old.ID)
 		create.Deferrable = create.Revision.demand.WithinQuotaOf(old.demand) || goesBack && !n.memo.pod.working()
 	}
@@ -235,7 +280,7 @@ func (p *planner) drop(f *fleet) {
 	}
 	for _, n := range f.by[dropping] {
 		switch {
-		case !p.idle(n):
+		case !p.idle(n) || !p.inTime(n):
 		case !n.pod.Ready || n.Node.Dead:
 			p.start(n, Drop, n.fit.String(), removeFailing(n.pod))
 		case spare > 0 && p.available(n, n.pod):

@@ -1,9 +1,11 @@
 package plan
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strings"
+	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
 
@@ -26,6 +28,12 @@ type Report struct {
 	Dropped  []Note `json:"dropped,omitempty"`
 	// Kept are those of the skipped nodes that stay on an earlier revision because this one failed or did not fit, or at a person's wish.
 	Kept []Note `json:"kept,omitempty"`
+	// Step is set while there is a candidate.
+	Step       *StepReport  `json:"step,omitempty"`
+	Checks     []CheckState `json:"checks,omitempty"`
+	WaitingFor Wait         `json:"waitingFor,omitempty"`
+	// WindowOpens is set while the windows are closed.
+	WindowOpens time.Time `json:"windowOpens,omitzero"`
 	// Status has the counts that the built-in controller would write.
 	Status appsv1.DaemonSetStatus `json:"-"`
 }
@@ -38,6 +46,8 @@ const (
 	PhaseComplete    Phase = "Complete"
 	PhaseCanary      Phase = "Canary"
 	PhaseWaiting     Phase = "AwaitingPromotion"
+	PhaseStepping    Phase = "Stepping"
+	PhaseApproval    Phase = "AwaitingApproval"
 	PhaseRolling     Phase = "Rolling"
 	PhasePaused      Phase = "Paused"
 	PhaseStalled     Phase = "Stalled"
@@ -48,7 +58,10 @@ const (
 
 // Phases lists every phase.
 func Phases() []Phase {
-	return []Phase{PhaseComplete, PhaseCanary, PhaseWaiting, PhaseRolling, PhasePaused, PhaseStalled, PhaseFailed, PhaseRollingBack, PhaseRolledBack}
+	return []Phase{
+		PhaseComplete, PhaseCanary, PhaseWaiting, PhaseStepping, PhaseApproval, PhaseRolling,
+		PhasePaused, PhaseStalled, PhaseFailed, PhaseRollingBack, PhaseRolledBack,
+	}
 }
 
 // Note says why one node is skipped, blocking or dropped.
@@ -79,11 +92,13 @@ const (
 	ReasonRestoring      Reason = "Restoring"
 	ReasonWriteFailed    Reason = "WriteFailed"
 	ReasonSkipped        Reason = "SkippedByUser"
+	ReasonPulling        Reason = "PullingImages"
+	ReasonPullDenied     Reason = "PullDenied"
 )
 
 // KeptReasons lists the reasons for which a node can stay on an earlier revision.
 func KeptReasons() []Reason {
-	return []Reason{ReasonFailedHere, ReasonNodeTooSmall, Reason(NoRoom), Reason(Rejected), Reason(Unstarted), Reason(view.PullFailed), ReasonSkipped}
+	return []Reason{ReasonFailedHere, ReasonNodeTooSmall, Reason(NoRoom), Reason(Rejected), Reason(Unstarted), Reason(view.PullFailed), ReasonPullDenied, ReasonSkipped}
 }
 
 // Summarize counts some nodes, and names the first few with their reasons.
@@ -134,6 +149,10 @@ func (p *planner) report(f *fleet) Report {
 	r.Skipped = slices.Concat(r.Kept, r.Skipped)
 	// Nodes in trouble come before those that are only on their way.
 	slices.SortStableFunc(r.Blocking, func(a, b Note) int { return onItsWay(a) - onItsWay(b) })
+	r.Step, r.Checks, r.WaitingFor = p.stepReport(f), p.Record.Checks, p.waitingFor(f)
+	if !p.inWindow {
+		r.WindowOpens = p.staging.Windows.NextChange(p.Now)
+	}
 	r.Phase, r.Message = p.phase(f, &r)
 	return r
 }
@@ -144,7 +163,7 @@ func (p *planner) holdsUp(n *nodeState) bool {
 		return p.previous != nil && (n.progress == restoring || n.verdict.action != wait || p.longTroubled(n))
 	}
 	return n.cost != free || n.progress == updating || n.progress == restoring || n.verdict.action != wait ||
-		n.progress == outdated && (n.memo.Replace.notAdmitted() || p.writesFail(n))
+		n.progress == outdated && (n.memo.Replace.notAdmitted() || p.writesFail(n) || n.prePulling())
 }
 
 // noteOf says in one note where a node stands that is not updated.
@@ -159,6 +178,8 @@ func (p *planner) noteOf(n *nodeState) Note {
 		return n.noting(ReasonRestoring, "trying the previous revision, after: "+origin.Message)
 	case n.progress == restoring && p.restored(n.origin):
 		return n.noting(ReasonRestoring, "going back, after: "+n.origin.Message)
+	case n.progress == outdated && n.prePulling():
+		return n.noting(ReasonPulling, cmp.Or(n.memo.pull.message, "the new images are being pulled"))
 	case n.progress == outdated && p.knownBad(n):
 		return n.noting(ReasonBadNode, "the previous revision failed there too: "+p.diagnose(n).Message)
 	case n.verdict.action != wait && n.memo.restore.notAdmitted():

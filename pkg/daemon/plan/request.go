@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 )
@@ -9,7 +10,9 @@ import (
 type Request struct {
 	Verb     Verb
 	Revision RevisionID
-	Node     string // for Skip
+	Node     string     // for Skip
+	Step     StepName   // for Approve
+	To       RevisionID // for Undo
 	// ID makes sure that a request is acted on once. Without one, a request must be harmless to repeat.
 	ID string
 }
@@ -17,13 +20,22 @@ type Request struct {
 // ParseRequest reads what [Request.String] wrote.
 func ParseRequest(text string) Request {
 	parts := append(strings.SplitN(text, ":", 4), "", "", "")
-	return Request{Verb: Verb(parts[0]), Revision: RevisionID(parts[1]), Node: parts[2], ID: parts[3]}
+	r := Request{Verb: Verb(parts[0]), Revision: RevisionID(parts[1]), ID: parts[3]}
+	switch argument := parts[2]; r.Verb {
+	case Approve:
+		r.Step = StepName(argument)
+	case Undo:
+		r.To = RevisionID(argument)
+	default:
+		r.Node = argument
+	}
+	return r
 }
 
 func (r Request) String() string {
 	parts := []string{string(r.Verb), string(r.Revision)}
-	if r.Node != "" || r.ID != "" {
-		parts = append(parts, r.Node, r.ID)
+	if argument := cmp.Or(r.Node, string(r.Step), string(r.To)); argument != "" || r.ID != "" {
+		parts = append(parts, argument, r.ID)
 	}
 	return strings.Join(parts, ":")
 }
@@ -38,6 +50,8 @@ const (
 	Resume  Verb = "resume"
 	Retry   Verb = "retry"
 	Skip    Verb = "skip"
+	Approve Verb = "approve"
+	Undo    Verb = "undo"
 )
 
 // answerRequest returns the record after a person's request, or nil if that asks for nothing.
@@ -64,6 +78,10 @@ func (p *planner) answerRequest(f *fleet) *Record {
 		r = r.retry(request.Revision, p.Now)
 	case request.Verb == Skip && ofTarget && node >= 0 && request.ID != "":
 		r = p.skip(r, f.nodes[node])
+	case request.Verb == Approve && ofTarget && request.Step == r.Steps.Current.Name && r.Steps.AwaitsApproval():
+		r.Steps.ApprovedAt = p.Now
+	case request.Verb == Undo && ofTarget && p.known[request.To] != nil && r.MayUndoTo(request.To):
+		r = r.undo(p.known[request.To], p.Now)
 	default:
 		return nil
 	}

@@ -75,3 +75,22 @@ func (r *Revision) Images() []string {
 	}
 	return images
 }
+
+// Image is an image, and when the kubelet pulls it.
+type Image struct {
+	Name   string
+	Policy corev1.PullPolicy
+}
+
+// Pulls lists the images of the template's init containers and containers, each once.
+func (r *Revision) Pulls() []Image {
+	var images []Image
+	for _, containers := range [][]corev1.Container{r.Template.Spec.InitContainers, r.Template.Spec.Containers} {
+		for i := range containers {
+			if image := (Image{containers[i].Image, containers[i].ImagePullPolicy}); !slices.Contains(images, image) {
+				images = append(images, image)
+			}
+		}
+	}
+	return images
+}

@@ -30,6 +30,9 @@ type Snapshot struct {
 	// History is the DaemonSet's ControllerRevisions, by their hash label.
 	History map[string]*Revision
 
+	// Answers has the latest answer of each check that has been asked.
+	Answers []Answer
+
 	Sites []Site
 	// Whole is set when Sites is the whole cluster. Otherwise the plan has only
 	// the jobs that need no budget, at a cost that is independent of the fleet's size.

@@ -11,9 +11,9 @@ import (
 // nextRecord returns the record's next state, or nil if it stays as it is. Each
 // stage has a function, which returns the record with which the stage ends:
 //
-//	Canary -> Rolling -> Watching -> Settled
-//	   \_________|__________/
-//	             v
+//	Canary -> Steps -> Rolling -> Watching -> Settled
+//	   \________|_________|__________/
+//	                 v
 //	  rejected: Rolling, to the previous revision; or Halted
 func (p *planner) nextRecord(f *fleet) *Record {
 	r := p.Record
@@ -29,7 +29,9 @@ func (p *planner) nextRecord(f *fleet) *Record {
 	}
 	switch r.stage() {
 	case stageCanary:
-		return cmp.Or(p.judgeRelease(f), p.endCanary(f))
+		return cmp.Or(p.judgeRelease(f), p.endTrial(f, p.endCanary))
+	case stageSteps:
+		return cmp.Or(p.judgeRelease(f), p.endTrial(f, p.endStep))
 	case stageRolling:
 		return cmp.Or(p.judgeRelease(f), p.endRolling(f))
 	case stageWatching:
@@ -51,10 +53,11 @@ func (p *planner) judgeRelease(f *fleet) *Record {
 		r.Outage, r.Clock = outage, p.Now
 		return &r
 	}
-	return cmp.Or(p.rollBackOrHalt(f), p.recordFindings(f), p.recordRecoveries(f))
+	return cmp.Or(p.recordAnswers(), p.rollBackOrHalt(f), p.recordFindings(f), p.recordRecoveries(f))
 }
 
-func (p *planner) endCanary(f *fleet) *Record {
+// endTrial has what holds for the canary and for each step, and leaves the rest to end.
+func (p *planner) endTrial(f *fleet, end func(*fleet) *Record) *Record {
 	r := p.Record
 	if r.Paused {
 		return nil
@@ -63,11 +66,16 @@ func (p *planner) endCanary(f *fleet) *Record {
 	if r.Previous != nil && p.timers.lasted(r.CompletedAt, p.Rollout.Watch.Duration) && !f.mostlyBroken {
 		return new(r.endWatch())
 	}
-	why := p.promotion(f)
-	if why == "" {
+	switch why := p.needsNoTrial(f); {
+	case why != "":
+		return new(p.promote(r, why))
+	case p.shrinkage(f) != "":
 		return nil
+	case p.onDelete():
+		return new(p.promote(r, "its manifest says OnDelete"))
+	default:
+		return end(f)
 	}
-	return new(p.promote(r, why))
 }
 
 // promote promotes the candidate, if there is one, and otherwise the template that stands rejected.
@@ -147,7 +155,7 @@ func (p *planner) watchGoesOn(f *fleet, end time.Time) bool {
 	case p.Record.Paused, !p.covers(f):
 		return true
 	default:
-		return p.previous != nil && slices.ContainsFunc(f.nodes, func(n *nodeState) bool { return p.holdsWatchOpen(n, end) })
+		return p.previous != nil && slices.ContainsFunc(f.nodes, func(n *nodeState) bool { return p.verdictUnderWay(n, end) })
 	}
 }
 
@@ -166,8 +174,8 @@ func (p *planner) endHalted() *Record {
 	return new(p.Record.resume())
 }
 
-// holdsWatchOpen reports whether a verdict is on its way for trouble that began before the watch's end.
-func (p *planner) holdsWatchOpen(n *nodeState, end time.Time) bool {
+// verdictUnderWay reports whether a verdict is on its way for trouble that began before the end of a watch or a soak.
+func (p *planner) verdictUnderWay(n *nodeState, end time.Time) bool {
 	h, troubled := p.troubled(n)
 	if troubled && p.outlivedCrashes(h) {
 		troubled = false

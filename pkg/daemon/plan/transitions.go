@@ -14,6 +14,8 @@ type Entry struct {
 	Message  string     `json:"message,omitempty"`
 	// StoredOnly marks a [Completed] entry under OnDelete, where no node need have the revision.
 	StoredOnly bool `json:"storedOnly,omitempty"`
+	// Undone marks a [RolledBack] entry that `rollout undo` made.
+	Undone bool `json:"undone,omitempty"`
 }
 
 // Verdict is a turn in a revision's life.
@@ -42,11 +44,21 @@ func (r Record) propose(revision *Revision, why string, now time.Time) Record {
 			revision = known
 		}
 	}
+	r = r.withoutCandidate()
 	r.Desired, r.Failure, r.Restarting = revision, nil, nil
 	return r.startRelease(why, now)
 }
 
+// withoutCandidate notes that the candidate, if there is one, is about to give way to another template.
+func (r Record) withoutCandidate() Record {
+	if candidate := r.Candidate(); candidate != nil {
+		return r.abandon(candidate)
+	}
+	return r
+}
+
 func (r Record) startRelease(why string, now time.Time) Record {
+	r.Checks = nil
 	r = r.withoutSkips().withoutStaleFailures()
 	if candidate := r.Candidate(); candidate != nil && !r.reverts(candidate) {
 		r = r.withoutFailuresOf(candidate.ID)
@@ -63,6 +75,7 @@ func (r Record) Restart(change func(*Revision) *Revision, now time.Time) Record 
 	if !r.Rejected() || desired.Equal(proven) {
 		return r.propose(desired, why, now)
 	}
+	r = r.withoutCandidate()
 	r.Restarting = proven
 	return r.startRelease(why, now)
 }
@@ -85,7 +98,7 @@ func (r Record) attempt(now time.Time) Record {
 		r.Began = now
 	}
 	r.Settled, r.Outage, r.ProvenHalt, r.NoAnswers = false, false, "", NoAnswers{}
-	r.Since, r.Clock = now, now
+	r.Since, r.Clock, r.Steps = now, now, Steps{}
 	return r.forget(func(f Finding) bool { return f.Kind == Inconclusive })
 }
 
@@ -99,12 +112,13 @@ func (r Record) promote(why string, now time.Time) Record {
 	}
 	promoted := r.Target()
 	if r.reverts(promoted) {
+		r = r.abandon(r.Proven)
 		r.Previous = nil
 	} else {
-		r.Previous = r.Proven
+		r.Previous, r.Abandoned = r.Proven, nil
 	}
 	r.Proven, r.Restarting, r.ProvenHalt, r.CompletedAt, r.Clock = promoted, nil, "", time.Time{}, now
-	r.NoAnswers = NoAnswers{}
+	r.NoAnswers, r.Steps, r.Checks = NoAnswers{}, Steps{}, nil
 	return r.withoutStaleFailures().note(promoted, Promoted, why, now)
 }
 
@@ -144,13 +158,20 @@ func (r Record) rollBack(why string, now time.Time) Record {
 		r.Failure = &Failure{Message: why, RolledBack: true}
 	}
 	r.Restarting = nil
-	r = r.withoutSkips().withoutFailuresOf(rejected.ID)
+	r = r.withoutSkips().withoutFailuresOf(rejected.ID).abandon(rejected)
 	return r.attempt(now).note(rejected, RolledBack, why, now)
 }
 
 // retry starts another attempt at a revision: the target, or the template that stands
 // rejected. It forgets all that was found, but for the failures of other revisions.
+// A candidate stays in its step, which begins again.
 func (r Record) retry(revision RevisionID, now time.Time) Record {
+	var steps Steps
+	if revision == r.Target().ID {
+		steps = r.Steps.enter(r.Steps.Current)
+	} else {
+		r = r.withoutCandidate()
+	}
 	if r.Desired.ID == revision {
 		r.Failure, r.Restarting = nil, nil
 	}
@@ -158,7 +179,9 @@ func (r Record) retry(revision RevisionID, now time.Time) Record {
 		r.CompletedAt = time.Time{}
 	}
 	r = r.forget(func(f Finding) bool { return f.Kind != Confirmed }).withoutFailuresOf(r.Target().ID)
-	return r.attempt(now).note(r.Target(), Started, "again, by rollout retry", now)
+	r = r.attempt(now).note(r.Target(), Started, "again, by rollout retry", now)
+	r.Steps, r.Checks = steps, nil
+	return r
 }
 
 // settle ends the attempt. The message names the nodes that it left behind.

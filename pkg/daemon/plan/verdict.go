@@ -3,19 +3,19 @@ package plan
 // This file says when a release is rolled back.
 //
 // A release brings a new revision of the pod template to the nodes. That revision is a
-// candidate until it has worked on a few of them, the canaries. It is then promoted to
-// be the proven revision, and goes to the rest. After that it is watched for a while.
+// candidate until it has worked on a few of them, the canaries, and has passed its steps.
+// It is then promoted to be the proven revision, and goes to the rest. After that it is watched for a while.
 // Throughout, the previous revision is the one that was proven when the release began.
 //
 // A failing pod does not show whether its node or the release is at fault. So we run
 // an experiment: we give the node the previous revision. The failure is confirmed if
 // that works there for 30 seconds on end, and lasts twice as long as the new pod
 // ever did. So is a refusal by admission that lasts for the deadline, and that the
-// previous revision does not share.
+// previous revision does not share. So is such a refusal by the registry: see prepull.go.
 //
-// One confirmed failure rolls a candidate back. After the promotion, and until the
-// watch ends, more than maxFailed roll the release back. Nothing else does, but a person:
-// by `rollout abort`, or by putting the previous template back in the ConfigMap.
+// One confirmed failure of a canary rolls a release back. After that, and until the watch
+// ends, more than maxFailed do. So does a check that fails a candidate. Nothing else does, but a
+// person: by `rollout abort` or `undo`, or by putting the previous template back in the ConfigMap.
 //
 // Under onFailure: pause, the release is halted instead. That happens before the
 // experiment that would reject it, so that the failing pod is kept.
@@ -159,7 +159,7 @@ func firstRule(table []rule, e evidence) rule {
 
 // failureLimit is how many confirmed failures the release survives.
 func (p *planner) failureLimit(f *fleet) int {
-	if p.candidate != nil {
+	if p.inCanary() {
 		return 0
 	}
 	// Nodes that leave afterwards do not make a failure one too many.
@@ -178,10 +178,10 @@ func (p *planner) rollBackOrHalt(f *fleet) *Record {
 		if len(failures) > 1 {
 			why = fmt.Sprintf("%s (%d nodes in all; maxFailed is %s)", why, len(failures), p.Rollout.MaxFailed.String())
 		}
-		if p.Rollout.OnFailure == config.FailurePause {
-			return new(p.Record.halt(why, p.Now))
-		}
-		return new(p.Record.rollBack(why, p.Now))
+		return p.fail(why)
+	}
+	if why := p.checkFailure(f); why != "" {
+		return p.fail(why)
 	}
 	for _, n := range f.nodes {
 		if n.verdict.action == halt {
@@ -189,4 +189,11 @@ func (p *planner) rollBackOrHalt(f *fleet) *Record {
 		}
 	}
 	return nil
+}
+
+func (p *planner) fail(why string) *Record {
+	if p.Rollout.OnFailure == config.FailurePause {
+		return new(p.Record.halt(why, p.Now))
+	}
+	return new(p.Record.rollBack(why, p.Now))
 }

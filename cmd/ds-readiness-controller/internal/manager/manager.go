@@ -23,6 +23,7 @@ import (
 
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/backoff"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/caches"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/check"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/state"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
@@ -48,6 +49,7 @@ type Options struct {
 	Profiling                     bool
 	QPS                           float32
 	Burst                         int
+	CheckEndpoints                check.Endpoints
 }
 
 type manager struct {
@@ -116,6 +118,7 @@ func (m *manager) lead(ctx context.Context) error {
 	daemons := daemon.New(daemon.Options{
 		Client: client, Caches: cluster, State: store, Events: events, Registry: m.registry,
 		ConfigMap: m.ConfigMap, Builtin: m.Builtin, Refused: gate.Refused, BeginFirstPod: gate.BeginFirstPod,
+		Checker: check.Checker{Endpoints: m.CheckEndpoints},
 	})
 	cluster.Start(ctx, gate, daemons)
 	defer cluster.Wait()

@@ -1,0 +1,51 @@
+package plan
+
+// A rollback waits for no window and no pre-pull. Which replacements belong to one is
+// told node by node, since an unfinished release can go on beside the rollback of a later one.
+
+import (
+	"slices"
+
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
+)
+
+// abandon notes that a revision has been given up.
+func (r Record) abandon(revision *Revision) Record {
+	const kept = 10
+	others := slices.DeleteFunc(slices.Clone(r.Abandoned), func(id RevisionID) bool { return id == revision.ID })
+	r.Abandoned = append(others[max(0, len(others)-kept+1):], revision.ID)
+	return r
+}
+
+// abandoned reports whether the node's pod is of a revision that has been given up.
+func (p *planner) abandoned(n *nodeState) bool {
+	if n.pod == nil || len(p.Record.Abandoned) == 0 || p.runs(n.pod, p.Record.Proven) || p.runs(n.pod, p.target) {
+		return false
+	}
+	// A candidate that another has replaced is known only by the label on its pods.
+	id := RevisionID(n.pod.Labels[names.Revision])
+	if revision := p.revisionOf(n.pod); revision != nil {
+		id = revision.ID
+	}
+	return slices.Contains(p.Record.Abandoned, id)
+}
+
+// goesBack reports whether replacing the node's pod is part of a rollback.
+func (p *planner) goesBack(n *nodeState) bool { return p.candidate == nil && p.abandoned(n) }
+
+// inTime reports whether the windows let the node's pod be replaced now.
+func (p *planner) inTime(n *nodeState) bool { return p.inWindow || p.goesBack(n) }
+
+// clearAbandoned deletes the pods that an earlier candidate has left broken, on nodes
+// whose turn may be days away. Like any empty node, they then get the proven revision.
+func (p *planner) clearAbandoned(f *fleet) {
+	if len(p.staging.Steps) == 0 && p.inWindow || !p.Stored.Observed {
+		return
+	}
+	for _, n := range f.by[outdated] {
+		provenFailsHere := n.origin != nil && n.origin.Kept
+		if p.abandoned(n) && p.broken(n) && !provenFailsHere && p.mayTouch(n) && p.mayTry(n) {
+			p.start(n, Drop, "its release is over, and the pod does not work", removeFailing(n.pod))
+		}
+	}
+}

@@ -1,0 +1,88 @@
+package plan
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+	"time"
+
+	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
+)
+
+// StepName is what people call a step: its number from 1, and for a step with `by` a slash and the label's value.
+type StepName string
+
+// CanaryStep stands for the canary where a step's name is expected.
+const CanaryStep StepName = "canary"
+
+// unlabelled stands for the value of a label that a node lacks. No real value starts with an underscore.
+const unlabelled = "_none"
+
+// StepID identifies a step by the nodes that it selects, so that it stays the same when the list around it is edited.
+type StepID struct {
+	Key string `json:"key"`
+	// Value is that of the label `by`. It is empty if there is no `by`, or no node that could give it a value.
+	Value string `json:"value,omitempty"`
+}
+
+// NamedStep is a step, with the name and the description that it had when it was reached.
+type NamedStep struct {
+	StepID
+	Name  StepName `json:"name"`
+	About string   `json:"about,omitempty"`
+}
+
+// Steps is how far the candidate has come after its canary. It is zero until then.
+// Each time is about the current step, and is zero until it has come.
+type Steps struct {
+	Current NamedStep `json:"current"`
+	// Began is when it could first update a node. It covers the nodes that existed then.
+	Began     time.Time `json:"began,omitzero"`
+	SoakSince time.Time `json:"soakSince,omitzero"`
+	// PassedAt and ApprovedAt are set only for a step that needs an approval.
+	PassedAt   time.Time `json:"passedAt,omitzero"`
+	ApprovedAt time.Time `json:"approvedAt,omitzero"`
+
+	// Done are the steps before it.
+	Done []NamedStep `json:"done,omitempty"`
+}
+
+func (s Steps) entered() bool { return s.Current.Key != "" }
+
+// AwaitsApproval reports whether the current step has passed, and needs `rollout approve`.
+func (s Steps) AwaitsApproval() bool { return !s.PassedAt.IsZero() && s.ApprovedAt.IsZero() }
+
+// enter makes a step the current one, from its start.
+func (s Steps) enter(step NamedStep) Steps { return Steps{Current: step, Done: s.Done} }
+
+// finish adds the current step to those that are done.
+func (s Steps) finish() Steps {
+	s.Done = append(slices.Clone(s.Done), NamedStep{StepID: s.Current.StepID, Name: s.Current.Name})
+	return s
+}
+
+// stepKeys has the key of each step. Steps that select the same nodes are told apart by their order.
+func stepKeys(steps []config.Step) []string {
+	keys, seen := make([]string, len(steps)), map[string]int{}
+	for i, step := range steps {
+		selection := fmt.Sprintf("%s;%s;%s", &step.Nodes, step.Selector, step.By)
+		seen[selection]++
+		keys[i] = fmt.Sprintf("%s;%d", selection, seen[selection])
+	}
+	return keys
+}
+
+func (p *planner) nameStep(index int, id StepID) NamedStep {
+	spec := p.staging.Steps[index]
+	named := NamedStep{StepID: id, Name: StepName(strconv.Itoa(index + 1))}
+	switch id.Value {
+	case "":
+		spec.By = ""
+		named.About = spec.Describe("")
+	case unlabelled:
+		named.Name, named.About = named.Name+"/"+unlabelled, spec.Describe("")
+	default:
+		named.Name, named.About = named.Name+"/"+StepName(id.Value), spec.Describe(id.Value)
+	}
+	return named
+}

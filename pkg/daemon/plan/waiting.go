@@ -1,0 +1,156 @@
+package plan
+
+// This file says what a rollout is waiting for, and how far its canary or step is.
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+)
+
+// Wait is what a rollout is waiting for.
+type Wait string
+
+// The waits. A rollout that is paused, halted or complete waits for nothing.
+const (
+	WaitsForNothing Wait = ""
+	// WaitsForPods is for pods that are being replaced or judged.
+	WaitsForPods Wait = "Pods"
+	// WaitsForNodes is for a step with no node that could get the candidate.
+	WaitsForNodes    Wait = "Nodes"
+	WaitsForSoak     Wait = "Soak"
+	WaitsForChecks   Wait = "Checks"
+	WaitsForApproval Wait = "Approval"
+	WaitsForWindow   Wait = "Window"
+)
+
+// Waits lists everything that a rollout can wait for.
+func Waits() []Wait {
+	return []Wait{WaitsForPods, WaitsForNodes, WaitsForSoak, WaitsForChecks, WaitsForApproval, WaitsForWindow}
+}
+
+// StepReport says where the canary or the current step stands.
+type StepReport struct {
+	Name  StepName `json:"name"`
+	About string   `json:"about,omitempty"`
+	// Nodes have the candidate or are getting it. It is available on Updated of them, and the step needs Wanted.
+	Nodes   []string `json:"nodes"`
+	Updated int      `json:"updated"`
+	Wanted  int      `json:"wanted"`
+	// SoakEnds is set once the soak has begun.
+	SoakEnds time.Time `json:"soakEnds,omitzero"`
+}
+
+func (p *planner) stepReport(f *fleet) *StepReport {
+	t := f.trial
+	if t == nil {
+		return nil
+	}
+	s := &StepReport{Name: t.name, Nodes: []string{}, Updated: count(t.nodes, (*nodeState).isUpdated), Wanted: t.wanted, SoakEnds: t.soakEnd}
+	if f.step != nil {
+		s.About = p.Record.Steps.Current.About
+	}
+	for _, n := range t.nodes {
+		s.Nodes = append(s.Nodes, n.Name)
+	}
+	return s
+}
+
+func (p *planner) waitingFor(f *fleet) Wait {
+	switch now := p.Record.stage(); {
+	case now == stageHalted || p.Record.Paused || p.onDelete():
+		return WaitsForNothing
+	case now == stageCanary:
+		return p.canaryWaitsFor(f.canary)
+	case now == stageSteps:
+		return p.stepWaitsFor(f.step)
+	case slices.ContainsFunc(f.nodes, func(n *nodeState) bool { return (n.isOutdated() || n.progress == dropping) && !p.inTime(n) }):
+		return WaitsForWindow
+	case now == stageRolling:
+		return WaitsForPods
+	default:
+		return WaitsForNothing
+	}
+}
+
+func (p *planner) canaryWaitsFor(c *canary) Wait {
+	switch {
+	case !c.soakEnd.IsZero():
+		return p.soakedWaitsFor(&c.trial)
+	case !p.inWindow && (len(c.nodes) < c.wanted || c.wanted == 0):
+		return WaitsForWindow
+	default:
+		return WaitsForPods
+	}
+}
+
+func (p *planner) stepWaitsFor(s *step) Wait {
+	switch at := p.Record.Steps; {
+	case s.Approve && at.AwaitsApproval():
+		return WaitsForApproval
+	case s.index < 0 || !at.PassedAt.IsZero():
+		return WaitsForPods
+	case !slices.ContainsFunc(s.selected, p.usableInStep):
+		return WaitsForNodes
+	case !s.soakEnd.IsZero() && !p.soakIsOver(&s.trial):
+		return WaitsForSoak
+	case s.lacksNodes() && !p.inWindow:
+		return WaitsForWindow
+	case s.soakEnd.IsZero() || !p.reached(s):
+		return WaitsForPods
+	default:
+		return p.soakedWaitsFor(&s.trial)
+	}
+}
+
+func (p *planner) soakedWaitsFor(t *trial) Wait {
+	switch {
+	case !p.soakIsOver(t):
+		return WaitsForSoak
+	case !p.checksPass(t):
+		return WaitsForChecks
+	default:
+		return WaitsForPods
+	}
+}
+
+// waitRemark is for the report's message. It has times and no time left, so that it does not change with every second.
+func (p *planner) waitRemark(f *fleet, r *Report) string {
+	var parts []string
+	if s := r.Step; f.step != nil {
+		parts = append(parts, fmt.Sprintf("step %s (%s) has it on %d of %d", s.Name, s.About, s.Updated, s.Wanted))
+	}
+	switch r.WaitingFor {
+	case WaitsForNodes:
+		parts = append(parts, emptyStepMessage(f.step))
+	case WaitsForSoak:
+		parts = append(parts, "soaking until "+timeText(r.Step.SoakEnds))
+	case WaitsForChecks:
+		parts = append(parts, "waiting for every check to pass")
+	case WaitsForApproval:
+		parts = append(parts, fmt.Sprintf("waiting for `rollout approve %s --revision %s --step %s`", p.Stored.Name, r.Revision, r.Step.Name))
+	case WaitsForWindow:
+		parts = append(parts, "waiting for the window that opens at "+timeText(r.WindowOpens))
+	case WaitsForPods, WaitsForNothing:
+	}
+	if f.trial != nil {
+		for _, check := range r.Checks {
+			parts = append(parts, check.String())
+		}
+	}
+	if parts == nil {
+		return ""
+	}
+	return "; " + strings.Join(parts, "; ")
+}
+
+func emptyStepMessage(s *step) string {
+	const advice = "; change the step, or skip all steps with `rollout promote`"
+	if len(s.selected) == 0 && s.By == "" {
+		return "no node matches the step" + advice
+	}
+	return "no node that the step selects can take it" + advice
+}
+
+func timeText(t time.Time) string { return t.UTC().Format(time.RFC3339) }
