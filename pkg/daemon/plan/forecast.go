@@ -38,12 +38,15 @@ type forecaster struct {
 	budget  int
 }
 
-// Foresee makes the forecast for a whole snapshot.
+// Foresee makes the forecast for a whole snapshot. It has no steps if no pod would be replaced.
 func Foresee(snapshot Snapshot) Forecast {
 	p := newPlanner(&snapshot)
 	f := p.assess(p.readNodes())
 	c := &forecaster{planner: p, Forecast: Forecast{Earliest: p.Now}, reached: sets.New[*nodeState](), budget: f.budget.limit}
 	c.nodes = filter(f.nodes, func(n *nodeState) bool { return n.fit.Start && n.pod != nil && n.progress != setAside })
+	if len(c.nodes) == 0 || p.onDelete() {
+		return c.Forecast
+	}
 	if !p.noCanary() {
 		c.addCanary(f.desired)
 	}

@@ -74,7 +74,7 @@ func (p *planner) endTrial(f *fleet, end func(*fleet) *Record) *Record {
 	case p.onDelete():
 		return new(p.promote(r, "its manifest says OnDelete"))
 	default:
-		return end(f)
+		return cmp.Or(end(f), p.recordSoakEnd(f))
 	}
 }
 

@@ -1,6 +1,7 @@
 package plan
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"strconv"
@@ -32,13 +33,15 @@ type NamedStep struct {
 	About string   `json:"about,omitempty"`
 }
 
-// Steps is how far the candidate has come after its canary. It is zero until then.
-// Each time is about the current step, and is zero until it has come.
+// Steps is how far the candidate has come. Each time is about the current step, and is zero until it has come.
 type Steps struct {
-	Current NamedStep `json:"current"`
+	// Current is zero during the canary.
+	Current NamedStep `json:"current,omitzero"`
 	// Began is when it could first update a node. It covers the nodes that existed then.
 	Began     time.Time `json:"began,omitzero"`
 	SoakSince time.Time `json:"soakSince,omitzero"`
+	// SoakEnds is stored only for the subcommands to show, and for the canary too.
+	SoakEnds time.Time `json:"soakEnds,omitzero"`
 	// PassedAt and ApprovedAt are set only for a step that needs an approval.
 	PassedAt   time.Time `json:"passedAt,omitzero"`
 	ApprovedAt time.Time `json:"approvedAt,omitzero"`
@@ -48,6 +51,14 @@ type Steps struct {
 }
 
 func (s Steps) entered() bool { return s.Current.Key != "" }
+
+// StepName is that of the candidate's step or of its canary. It is empty if there is no candidate.
+func (r Record) StepName() StepName {
+	if r.Candidate() == nil {
+		return ""
+	}
+	return cmp.Or(r.Steps.Current.Name, CanaryStep)
+}
 
 // AwaitsApproval reports whether the current step has passed, and needs `rollout approve`.
 func (s Steps) AwaitsApproval() bool { return !s.PassedAt.IsZero() && s.ApprovedAt.IsZero() }

@@ -122,7 +122,7 @@ func (p *planner) endStep(f *fleet) *Record {
 	case !p.reached(s):
 		return nil
 	case at.SoakSince.IsZero():
-		at.SoakSince = p.Now
+		at.SoakSince, at.SoakEnds = p.Now, p.Now.Add(s.Soak.Duration)
 	case !p.soakIsOver(&s.trial) || !p.checksPass(&s.trial) || p.verdictsUnderWay(f, s.soakEnd):
 		return nil
 	case s.Approve:

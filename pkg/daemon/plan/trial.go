@@ -3,7 +3,11 @@ package plan
 // A candidate is on trial: first on its canaries, and then in each step. Each of those
 // ends in the same way. Enough nodes have the candidate, they soak, and the checks pass.
 
-import "time"
+import (
+	"time"
+
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
+)
 
 // trial is what the canary and a step have in common.
 type trial struct {
@@ -45,6 +49,17 @@ func (n *nodeState) isUpdated() bool  { return n.progress == updated }
 
 // soakIsOver reports whether the trial's soak has begun and ended.
 func (p *planner) soakIsOver(t *trial) bool { return !t.soakEnd.IsZero() && p.timers.passed(t.soakEnd) }
+
+// recordSoakEnd returns the record with the end of a soak that has begun or moved, or nil.
+func (p *planner) recordSoakEnd(f *fleet) *Record {
+	r, end := p.Record, f.trial.soakEnd
+	// One that is over in any case is not worth a write.
+	if end.Equal(r.Steps.SoakEnds) || !view.Latest(end, r.Steps.SoakEnds).After(p.Now) {
+		return nil
+	}
+	r.Steps.SoakEnds = end
+	return &r
+}
 
 // inCanary is also true during a halt.
 func (p *planner) inCanary() bool { return p.candidate != nil && !p.Record.Steps.entered() }

@@ -38,9 +38,17 @@ func (s *session) observeKey(ctx context.Context, key config.Key) (o observed, e
 
 // report asks the controller's own planner where a stored DaemonSet stands under a record.
 func (s *session) report(ctx context.Context, in *config.Input, o observed, record plan.Record, nodes []*view.Node) (plan.Report, error) {
-	revisions, err := daemon.ListRevisions(ctx, s.client, o.live)
+	snapshot, err := s.snapshot(ctx, in, o, record, nodes)
 	if err != nil {
 		return plan.Report{}, err
+	}
+	return plan.Decide(snapshot).Report, nil
+}
+
+func (s *session) snapshot(ctx context.Context, in *config.Input, o observed, record plan.Record, nodes []*view.Node) (plan.Snapshot, error) {
+	revisions, err := daemon.ListRevisions(ctx, s.client, o.live)
+	if err != nil {
+		return plan.Snapshot{}, err
 	}
 	snapshot := new(daemon.Reader).Basis(in.Gate, o.DaemonSet, record, o.live, revisions)
 	// Before adoption the DaemonSet is not OnDelete yet, and will be.
@@ -50,13 +58,13 @@ func (s *session) report(ctx context.Context, in *config.Input, o observed, reco
 	if len(snapshot.Drivers) > 0 {
 		csiNodes, err := s.csiNodes(ctx)
 		if err != nil {
-			return plan.Report{}, err
+			return plan.Snapshot{}, err
 		}
 		for i := range snapshot.Sites {
 			snapshot.Sites[i].CSINode = csiNodes[snapshot.Sites[i].Name]
 		}
 	}
-	return plan.Decide(snapshot).Report, nil
+	return snapshot, nil
 }
 
 func (s *session) csiNodes(ctx context.Context) (map[string]*view.CSINode, error) {

@@ -49,6 +49,10 @@ type change struct {
 	Dropped  []plan.Note `json:"dropped,omitempty"`
 	// Waits says why the rollout would not start by itself.
 	Waits string `json:"waits,omitempty"`
+	// Schedule is set for a DaemonSet with staging settings, and for a release with more than one canary.
+	Schedule *schedule `json:"schedule,omitempty"`
+
+	warnings []string
 }
 
 func (v preview) write(p *page) {
@@ -66,6 +70,9 @@ func (v preview) write(p *page) {
 		if len(c.Dropped) > 0 {
 			p.line("  Dropped: %s", plan.Summarize(c.Dropped))
 		}
+		if c.Schedule != nil {
+			c.Schedule.write(p)
+		}
 		if c.Waits != "" {
 			p.line("  %s", p.in(yellow, c.Waits))
 		}
@@ -78,9 +85,10 @@ func planCommand(s *session) *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "plan -f FILE",
 		Short: "Show what new input would do to the cluster, changing nothing",
-		Long: `Shows each template's diff, the pods that would restart and the nodes that would be
-skipped or dropped. Give the whole ConfigMap, or only the manifests or the
-config.yaml that change: the rest is then taken as the cluster has it.`,
+		Long: `Shows each template's diff, the pods that would restart, the nodes that would be
+skipped or dropped, and the steps of a staged rollout. Give the whole ConfigMap,
+or only the manifests or the config.yaml that change: the rest is then taken as
+the cluster has it.`,
 		Example: "  ds-readiness-controller plan -n datadog -f agent.yaml",
 		Args:    cobra.NoArgs,
 		RunE:    s.connected(func(ctx context.Context, _ []string) error { return s.plan(ctx, paths) }),
@@ -104,7 +112,7 @@ func (s *session) plan(ctx context.Context, paths []string) error {
 		if err != nil {
 			return fmt.Errorf("DaemonSet %s: %w", entry.Key(), err)
 		}
-		v.DaemonSets = append(v.DaemonSets, c)
+		v.DaemonSets, v.Warnings = append(v.DaemonSets, c), append(v.Warnings, c.warnings...)
 	}
 	for _, key := range inst.Keys() {
 		if _, stays := in.Find(key); !stays {
@@ -200,8 +208,16 @@ func (s *session) change(ctx context.Context, inst installation, in *config.Inpu
 	if c.Diff, err = diff(record.Proven, record.Desired); err != nil {
 		return c, err
 	}
-	report, err := s.report(ctx, in, o, record, nodes)
+	snapshot, err := s.snapshot(ctx, in, o, record, nodes)
+	if err != nil {
+		return c, err
+	}
+	report, forecast := plan.Decide(snapshot).Report, plan.Foresee(snapshot)
 	c.Restarts, c.Skipped, c.Dropped = report.Restarts, report.Skipped, report.Dropped
+	severalCanaries := c.Restarts > 0 && report.Step != nil && report.Step.Wanted > 1
+	if (entry.Rollout.Staging != nil || severalCanaries) && len(forecast.Steps) > 0 {
+		c.Schedule, c.warnings = scheduleOf(forecast, snapshot.Now), stagingWarnings(entry, forecast, nodes)
+	}
 	switch {
 	case record.Failure != nil:
 		c.Waits = "this template was rejected, and is not tried again until it changes or you run `rollout retry`: " + record.Failure.Message
@@ -209,8 +225,10 @@ func (s *session) change(ctx context.Context, inst installation, in *config.Inpu
 		c.Waits = report.Message
 	case c.Restarts > 0 && (entry.Rollout.Paused || record.Paused):
 		c.Waits = "the rollout is paused"
+	case c.Restarts > 0 && report.WaitingFor == plan.WaitsForWindow:
+		c.Waits = "the rollout waits for the window that opens at " + report.WindowOpens.UTC().Format(time.RFC3339)
 	}
-	return c, err
+	return c, nil
 }
 
 func diff(from, to *plan.Revision) (string, error) {

@@ -50,7 +50,17 @@ func rolloutCommand(s *session) *cobra.Command {
 	add("history", "List the latest turns of each DaemonSet's rollouts", s.history)
 	add("pause", "Replace no more pods; new nodes still get theirs", s.pause)
 	add("resume", "Go on after a pause, or after a failure under onFailure: pause", s.resume)
-	add("promote", "Make the candidate the proven revision without waiting for its canary", s.promote)
+	add("promote", "Make the candidate the proven revision without waiting for its canary, steps or checks", s.promote)
+	var approved approval
+	approve := add("approve", "Go on after a step that has passed and has approve: true", func(ctx context.Context, named []string) error {
+		return s.approve(ctx, named, approved)
+	}).Flags()
+	approve.StringVar((*string)(&approved.revision), "revision", "", "Approve only if this revision is the one that waits.")
+	approve.StringVar((*string)(&approved.step), "step", "", "Approve only if this step is the one that waits. With --revision, the command is safe to repeat.")
+	var earlier plan.RevisionID
+	add("undo", "Go back to an earlier proven revision, until the template in the ConfigMap changes", func(ctx context.Context, named []string) error {
+		return s.undo(ctx, named, earlier)
+	}).Flags().StringVar((*string)(&earlier), "to", "", "The revision, as rollout history lists it. The default is the one before.")
 	add("abort", "Give up the unfinished release and roll back; with a name, also a complete one that is still watched", s.abort)
 	add("retry", "Try again the nodes that kept the previous revision, or a template that was rejected", s.retry)
 	add("restart", "Restart the pods, as a release with a canary", s.restart)
@@ -73,6 +83,11 @@ type standing struct {
 	Done      bool       `json:"done"`
 	Failed    bool       `json:"failed,omitempty"`
 	Message   string     `json:"message"`
+	// These are set while the rollout is under way.
+	Step       plan.StepName     `json:"step,omitempty"`
+	WaitingFor plan.Wait         `json:"waitingFor,omitempty"`
+	SoakEnds   time.Time         `json:"soakEnds,omitzero"`
+	Checks     []plan.CheckState `json:"checks,omitempty"`
 }
 
 func (s standing) String() string {
@@ -86,6 +101,9 @@ type standings []standing
 
 func (all standings) write(p *page) {
 	for _, s := range all {
+		if s.WaitingFor == plan.WaitsForSoak && !s.SoakEnds.IsZero() {
+			s.Message += fmt.Sprintf(" (%s of the soak left)", timeLeft(s.SoakEnds))
+		}
 		p.line("%s", s)
 	}
 }
@@ -107,7 +125,9 @@ func (s *session) await(ctx context.Context, named []string, timeout time.Durati
 		if err != nil {
 			continue
 		}
-		news := slices.DeleteFunc(slices.Clone(now), func(st standing) bool { return slices.Contains(last, st) || st.Failed })
+		news := slices.DeleteFunc(slices.Clone(now), func(st standing) bool {
+			return st.Failed || slices.ContainsFunc(last, func(told standing) bool { return told.Done == st.Done && told.String() == st.String() })
+		})
 		last = now
 		if s.format == asText {
 			verdict = s.print(news)
@@ -165,6 +185,7 @@ func (s *session) standings(ctx context.Context, named []string) (standings, err
 func (i installation) standing(entry config.DaemonSet, live *appsv1.DaemonSet) standing {
 	st := standing{DaemonSet: entry.Key(), Message: "waiting for the controller"}
 	record, recorded := i.Records[entry.Key()]
+	st.Checks = record.Checks
 	switch {
 	case i.Blocked[entry.Key()] != "":
 		st.Message = "blocked: " + i.Blocked[entry.Key()]
@@ -180,6 +201,9 @@ func (i installation) standing(entry config.DaemonSet, live *appsv1.DaemonSet) s
 		// A release that is watched can lose its completeness again.
 		if complete := c.Status == corev1.ConditionTrue; c.Message != "" && (record.Settled || !complete) {
 			st.Done, st.Message = complete, view.Line(c.Message)
+		}
+		if !st.Done {
+			st.Step, st.WaitingFor, st.SoakEnds = record.StepName(), waitingFor(live), record.Steps.SoakEnds
 		}
 		if c := daemon.Condition(live, daemon.NodesSkipped); st.Done && c.Status == corev1.ConditionTrue {
 			st.Message += "; skipped " + view.Line(c.Message)

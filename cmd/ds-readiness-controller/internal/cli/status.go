@@ -44,6 +44,7 @@ type rolloutLine struct {
 	Kept []plan.Note `json:"kept,omitempty"`
 	// WatchedUntil is the earliest end of the watch, while a complete release is still judged.
 	WatchedUntil time.Time `json:"watchedUntil,omitzero"`
+	staged
 
 	paused bool
 }
@@ -202,6 +203,10 @@ func (s *session) rolloutLine(ctx context.Context, inst installation, entry conf
 	report, err := s.report(ctx, inst.Input(), ds, record, nodes)
 	line.Revision, line.Updated, line.Desired, line.Kept = report.Revision, report.Updated, report.Desired, report.Kept
 	line.paused = record.Paused
+	line.staged = staged{Step: report.Step, Checks: report.Checks, WaitingFor: waitingFor(ds.live), WindowOpens: report.WindowOpens}
+	if line.Step != nil {
+		line.Step.SoakEnds = record.Steps.SoakEnds
+	}
 	if record.Previous != nil && !record.CompletedAt.IsZero() {
 		line.WatchedUntil = record.CompletedAt.Add(ds.Rollout.Watch.Duration).Truncate(time.Second)
 	}
@@ -242,6 +247,7 @@ func (o overview) writeRollouts(p *page) {
 		if (r.Phase != plan.PhaseComplete || r.Updated < r.Desired || r.paused) && r.Message != "" {
 			p.line("  %s: %s", r.DaemonSet.Name, r.Message)
 		}
+		r.write(p)
 		if r.Skipped != "" {
 			p.line("  %s: skipped %s", r.DaemonSet.Name, r.Skipped)
 		}

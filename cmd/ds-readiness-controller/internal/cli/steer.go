@@ -89,8 +89,9 @@ func (s *session) resume(ctx context.Context, named []string) error {
 // command is a request that is about one DaemonSet's release.
 type command struct {
 	verb plan.Verb
-	node string
-	done string // what to print afterwards
+	// argue, if set, adds what the verb needs to know to the request.
+	argue func(plan.Record, *plan.Request)
+	done  string // what to print afterwards
 	// revision is the one that the request is about, or nil if there is nothing to do.
 	// Named is set if the user has named the DaemonSet.
 	revision func(r plan.Record, named bool) *plan.Revision
@@ -148,7 +149,8 @@ func (s *session) skip(ctx context.Context, nodes, named []string) error {
 	var done standings
 	for _, node := range nodes {
 		keys, err := s.send(ctx, named, command{
-			verb: plan.Skip, node: node, hint: "for a complete rollout, name its DaemonSet with --daemonset",
+			verb: plan.Skip, hint: "for a complete rollout, name its DaemonSet with --daemonset",
+			argue: func(_ plan.Record, request *plan.Request) { request.Node = node },
 			revision: func(r plan.Record, named bool) *plan.Revision {
 				if named || !r.Settled {
 					return r.Target()
@@ -192,7 +194,11 @@ func (s *session) send(ctx context.Context, named []string, c command) ([]config
 		switch {
 		case managed && c.revision(record, len(named) > 0) != nil:
 			keys = append(keys, key)
-			requests[key] = plan.Request{Verb: c.verb, Revision: c.revision(record, len(named) > 0).ID, Node: c.node, ID: rand.String(8)}
+			request := plan.Request{Verb: c.verb, Revision: c.revision(record, len(named) > 0).ID, ID: rand.String(8)}
+			if c.argue != nil {
+				c.argue(record, &request)
+			}
+			requests[key] = request
 		case len(named) == 0:
 		case !managed:
 			return nil, errNotManaged(key)
