@@ -26,6 +26,8 @@ type chance struct {
 	// calmAt is when another passing fault may begin. Two in a row could add up to more than a deadline.
 	calmAt time.Time
 	stormy bool
+	// staged runs have steps, checks, windows and pre-pulls.
+	staged bool
 	// An impatient user does not wait for the back-off of nodes that were full.
 	impatient bool
 	// restless is set if the run ends with something that the controller goes on trying.
@@ -34,8 +36,8 @@ type chance struct {
 
 // playSeed has two kinds of run. A storm mixes all faults and commands, and checks what must
 // never happen. A trial makes one release whose right end is known, and checks that it gets there.
-func playSeed(w *world) {
-	c := &chance{world: w, deadline: pick(w, time.Minute, time.Minute, 3*time.Minute, 10*time.Minute)}
+func playSeed(w *world, staged bool) {
+	c := &chance{world: w, staged: staged, deadline: pick(w, time.Minute, time.Minute, 3*time.Minute, 10*time.Minute)}
 	w.builtin, w.jittery = !w.oneIn(3), true
 	w.note("start: built-in controller: %t", w.builtin)
 	size := 1 + w.IntN(5)
@@ -44,6 +46,8 @@ func playSeed(w *world) {
 		size = 40 + w.IntN(61)
 	case w.oneIn(30):
 		size = 6 + w.IntN(14)
+	case staged:
+		size += 3
 	}
 	if w.oneIn(2) {
 		c.storm(size)
@@ -58,6 +62,7 @@ func (c *chance) someMachine() machine {
 	m.pool = pick(c.world, "a", "a", "b")
 	m.start, m.stop = pick(c.world, 0, 2*time.Second, c.deadline/4), pick(c.world, 0, time.Second, time.Second, 20*time.Second)
 	m.skew = pick(c.world, 0, 0, 15*time.Minute, -3*time.Hour)
+	c.placeMachine(&m)
 	return m
 }
 
@@ -167,6 +172,7 @@ func (c *chance) storm(size int) {
 		set.tolerates, set.critical = w.oneIn(2), w.oneIn(2)
 		c.newImage(set, pick(w, sound, sound, sound, sound, sound, crashes))
 		c.chooseSettings(set)
+		c.chooseStaging(set)
 		set.render()
 		if name == "csi" && w.oneIn(2) {
 			w.gate.CSIDrivers = []string{driver}
@@ -213,6 +219,10 @@ func (c *chance) joinAnyNode() {
 
 func (c *chance) disturb(set *daemonSet) {
 	w := c.world
+	if c.staged && w.oneIn(5) {
+		c.disturbStaging(set)
+		return
+	}
 	switch roll := w.IntN(30); {
 	case roll < 8:
 		c.changeTemplate(set)
@@ -340,7 +350,12 @@ func (c *chance) calmDown() {
 
 // patience is enough for every node to use up several deadlines, one node after another, and for the longest back-off.
 func (c *chance) patience() time.Duration {
-	return 7*time.Hour + time.Duration(len(c.nodes))*4*(c.deadline+time.Minute)
+	patience := 7*time.Hour + time.Duration(len(c.nodes))*4*(c.deadline+time.Minute)
+	// Windows are closed for most of each hour, and steps soak.
+	if c.staged {
+		return 4 * patience
+	}
+	return patience
 }
 
 // converge waits until the manifests' pods serve on some nodes. It does what the controller asks a person to do.
@@ -369,6 +384,7 @@ func (c *chance) helpRollout(set *daemonSet) bool {
 	})
 	over := phase == plan.PhaseRolledBack || phase == plan.PhaseComplete
 	switch {
+	case c.helpSteps(set):
 	case phase == plan.PhaseWaiting:
 		c.command(set, plan.Promote, "")
 	case phase == plan.PhaseStalled && blocking != nil:
@@ -420,6 +436,9 @@ func (c *chance) checkQuiet() {
 	// The watch ends, which is stored.
 	w.pass(w.sets[0].rollout.Watch.Duration + 2*c.deadline + 3*time.Minute)
 	w.note("calm: nothing is left to do")
+	if len(w.pullers) > 0 && !slices.ContainsFunc(w.nodes, func(n *node) bool { return n.stuck || n.dead }) {
+		w.breaks("Quiet", "%s is left behind", w.pullers[0].label)
+	}
 	writes := w.api.writes
 	if w.pass(10 * time.Minute); w.api.writes != writes {
 		w.breaks("Quiet", "%d writes to a cluster that matches", w.api.writes-writes)

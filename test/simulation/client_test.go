@@ -178,6 +178,9 @@ func (c podClient) Create(ctx context.Context, object *corev1.Pod, options metav
 			c.w.note("controller: asks for %s on %s: %v", image(object), nodeOf(object), err != nil)
 			return object, err
 		}
+		if isPuller(object) {
+			return c.w.createPuller(new(*object)), nil
+		}
 		return c.w.createPod(new(*object), true).Pod, nil
 	})
 }
@@ -194,12 +197,17 @@ func (c podClient) Delete(ctx context.Context, name string, options metav1.Delet
 		if c.w.lasts(c.w.faults.deletes) {
 			return nil, errDenied
 		}
+		atOnce := options.GracePeriodSeconds != nil && *options.GracePeriodSeconds == 0
+		if isPuller(stored) {
+			c.w.deletePuller(c.w.puller(stored), atOnce)
+			return nil, nil
+		}
 		p := c.w.pod(stored)
 		c.w.note("controller: deletes %s", p.label)
 		if n := c.w.node(p.node); n != nil && p.serving() && !p.held() && count(p.set.pods[p.node], (*pod).serving) == 1 {
 			n.readiness(p.set).byRollout = true
 		}
-		if c.w.checkDelete(p); options.GracePeriodSeconds != nil && *options.GracePeriodSeconds == 0 {
+		if c.w.checkDelete(p); atOnce {
 			c.w.removePod(p)
 		} else {
 			c.w.deletePod(p)

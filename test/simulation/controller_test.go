@@ -1,8 +1,11 @@
 package simulation
 
 import (
+	"cmp"
 	"context"
 	"fmt"
+	"maps"
+	"slices"
 	"strconv"
 	"sync"
 	"testing/synctest"
@@ -48,6 +51,7 @@ func (w *world) startController() {
 	c.daemons = daemon.New(daemon.Options{
 		Client: client, Caches: c.caches, State: c.store, Events: recorder{w},
 		ConfigMap: config.Key{Namespace: namespace, Name: "input"}, Builtin: mode, Refused: c.gate.Refused, BeginFirstPod: c.gate.BeginFirstPod,
+		Checker: monitor{w},
 	})
 	c.caches.Start(c.ctx, c.gate, c.daemons)
 	c.gate.Watch(c.ctx)
@@ -133,8 +137,8 @@ func (w *world) annotate(set *daemonSet, key, value string) {
 	}
 }
 
-// command does what a rollout subcommand does.
-func (w *world) command(set *daemonSet, verb plan.Verb, node string) {
+// command does what a rollout subcommand does. The argument is a node to skip, or may be a step to approve or a release to return to.
+func (w *world) command(set *daemonSet, verb plan.Verb, argument string) {
 	if w.api.state == nil {
 		return
 	}
@@ -150,9 +154,29 @@ func (w *world) command(set *daemonSet, verb plan.Verb, node string) {
 	if record.Rejected() && record.Candidate() == nil && !record.Halted() && (verb == plan.Promote || verb == plan.Retry) {
 		revision = record.Desired
 	}
-	w.note("user: %s: rollout %s %s", set.name, verb, node)
-	set.noteCommand(verb, node)
-	w.annotate(set, names.Request, plan.Request{Verb: verb, Revision: revision.ID, Node: node, ID: strconv.Itoa(w.api.version)}.String())
+	request := plan.Request{Verb: verb, Revision: revision.ID, ID: strconv.Itoa(w.api.version)}
+	switch verb {
+	case plan.Approve:
+		request.Step = cmp.Or(plan.StepName(argument), record.Steps.Current.Name)
+		set.steps.approved = append(set.steps.approved, string(request.Step))
+	case plan.Undo:
+		request.To = w.undoTarget(set, record, argument)
+	default:
+		request.Node = argument
+	}
+	w.note("user: %s: rollout %s %s", set.name, verb, argument)
+	set.noteCommand(verb, argument)
+	w.annotate(set, names.Request, request.String())
+}
+
+func (w *world) undoTarget(set *daemonSet, record plan.Record, name string) plan.RevisionID {
+	if name != "" || w.stored(set) == nil {
+		return set.revisionNamed(name)
+	}
+	if to := record.UndoTarget(daemon.StoredRevisions(w.stored(set), slices.Collect(maps.Values(w.api.revisions.objects)))); to != nil {
+		return to.ID
+	}
+	return ""
 }
 
 // restartPods is kubectl rollout restart.
@@ -197,6 +221,7 @@ func (w *world) hear(e told) {
 	}
 	if set := w.set(e.about); set != nil {
 		w.checkEvent(set, e)
+		w.checkStepEvent(set, e)
 	}
 }
 

@@ -28,6 +28,9 @@ const (
 	noDriver flaw = "nodriver" // is Ready, and never registers its CSI driver
 	refused  flaw = "refused"  // by admission
 	rejected flaw = "rejected" // by every kubelet
+	// These two work, and fail the checks: always, or once more than three nodes have them.
+	leaks          flaw = "leaks"
+	leaksUnderLoad flaw = "load"
 )
 
 // release is what a template is made from.
@@ -122,6 +125,15 @@ func (s *daemonSet) render() {
 // nameRevision is only for traces, which show names in place of hashes.
 func (s *daemonSet) nameRevision(template *corev1.PodTemplateSpec, suffix string) {
 	s.revisionNames[string(plan.NewRevision(template).ID)] = template.Spec.Containers[0].Image + suffix
+}
+
+func (s *daemonSet) revisionNamed(name string) plan.RevisionID {
+	for id, known := range s.revisionNames {
+		if known == name {
+			return plan.RevisionID(id)
+		}
+	}
+	return ""
 }
 
 func (w *world) phase(set *daemonSet) (plan.Phase, string) {

@@ -16,7 +16,12 @@ const (
 
 // machine is how a node behaves.
 type machine struct {
-	pool string
+	pool, zone string
+	arm        bool
+	// podLimit nodes have no place for a pod beside those that run, and noRegistry nodes can pull no image.
+	podLimit, noRegistry bool
+	// pull is how long it takes to get an image that the node does not have.
+	pull time.Duration
 	// room is the CPU that workloads leave for the pods of each DaemonSet.
 	room int64
 	// A bad node starts no pod, and on a sick one those that run are not Ready either.
@@ -40,6 +45,17 @@ type machine struct {
 
 func healthyMachine() machine {
 	return machine{pool: "a", room: allocatable, start: 2 * time.Second, stop: time.Second}
+}
+
+func (m machine) labels() map[string]string {
+	labels := map[string]string{"pool": m.pool}
+	if m.zone != "" {
+		labels["zone"] = m.zone
+	}
+	if m.arm {
+		labels[corev1.LabelArchStable] = "arm64"
+	}
+	return labels
 }
 
 type node struct {
@@ -83,7 +99,7 @@ var (
 // join registers a node as a kubelet does: it is not Ready until [world.setDead] says so.
 func (w *world) join(name string, m machine, taints ...corev1.Taint) *node {
 	n := &node{machine: m, dead: true, gatedAt: time.Now(), histories: map[*daemonSet]*readiness{}, bootID: "first", Node: &corev1.Node{
-		ObjectMeta: metav1.ObjectMeta{Name: name, Labels: map[string]string{"pool": m.pool}},
+		ObjectMeta: metav1.ObjectMeta{Name: name, Labels: m.labels()},
 	}}
 	n.plugin.history.since = time.Now()
 	if slices.Contains(taints, uninitialized) {
@@ -124,6 +140,11 @@ func (w *world) setTaints(n *node, taints []corev1.Taint) {
 // nodeChanged has everyone look at the node's pods again.
 func (w *world) nodeChanged(n *node) {
 	w.tendPlugin(n)
+	for _, p := range w.pullers {
+		if nodeOf(p.Pod) == n.Name {
+			w.after(w.delay(), func() { w.tendPuller(p) })
+		}
+	}
 	for _, set := range w.sets {
 		w.builtinSees(set, n)
 		for _, p := range set.pods[n.Name] {

@@ -77,7 +77,7 @@ func (p *pod) held() bool {
 }
 
 func (w *world) setOf(p *corev1.Pod) *daemonSet {
-	return w.set(strings.TrimSuffix(p.GenerateName, "-"))
+	return w.set(strings.TrimSuffix(strings.TrimPrefix(p.GenerateName, pullerPrefix), "-"))
 }
 
 func (w *world) pod(stored *corev1.Pod) *pod {
@@ -123,6 +123,9 @@ func (w *world) createPod(object *corev1.Pod, ours bool) *pod {
 	w.note("%s: creates %s: held %t, waits %t", map[bool]string{true: "controller", false: "built-in"}[ours], p.label, p.held(), p.waits())
 	if ours {
 		w.checkCreate(p)
+		if p.held() {
+			w.checkTurn(set, object, p.label)
+		}
 	} else {
 		w.checkBuiltinCreate(p)
 	}
@@ -255,10 +258,12 @@ func (w *world) schedule(p *pod, n *node) {
 		w.tendSoon(p)
 	case len(p.Status.Conditions) == 0 || p.Status.Conditions[0].Message != why:
 		w.note("scheduler: %s: %s", p.label, why)
-		w.changePod(p, func(pod *corev1.Pod) {
-			pod.Status.Conditions = []corev1.PodCondition{{Type: corev1.PodScheduled, Status: corev1.ConditionFalse, Reason: corev1.PodReasonUnschedulable, Message: why}}
-		})
+		w.changePod(p, func(pod *corev1.Pod) { pod.Status.Conditions = unschedulable(why) })
 	}
+}
+
+func unschedulable(why string) []corev1.PodCondition {
+	return []corev1.PodCondition{{Type: corev1.PodScheduled, Status: corev1.ConditionFalse, Reason: corev1.PodReasonUnschedulable, Message: why}}
 }
 
 // conduct is the pod's condition now, and when time alone may change that.
@@ -274,6 +279,8 @@ func (w *world) conduct(p *pod, n *node) (condition, time.Time) {
 		return failed, time.Time{}
 	case w.lasts(p.bound.Add(n.start)):
 		return starting, p.bound.Add(n.start)
+	case !p.ran && !pulled && w.lasts(p.bound.Add(n.start+n.pull)):
+		return starting, p.bound.Add(n.start + n.pull)
 	case !p.ran && n.bad:
 		return cannotStart, time.Time{}
 	case !p.ran && !pulled && w.lasts(w.faults.registry):

@@ -55,6 +55,10 @@ type evidence struct {
 	attempts, rollbacks int
 	// undecidable is set after a long outage of too few pods to tell it from a failure.
 	undecidable bool
+
+	steps stepEvidence
+	// brought has "NODE IMAGE" for each image that a replacement of ours has brought to a node.
+	brought sets.Set[string]
 }
 
 type settings struct {
@@ -69,7 +73,7 @@ func newEvidence() evidence {
 		wasReady: sets.New[string](), wasStored: sets.New[string](), failedOn: map[string]sets.Set[string]{},
 		harmed: sets.New[string](), lost: sets.New[string](), commands: sets.New[plan.Verb](),
 		forgotten: sets.New[string](), skipped: sets.New[string](), goneAt: map[string]time.Time{}, heldGoneAt: map[string]time.Time{},
-		racedAt: map[string]time.Time{},
+		racedAt: map[string]time.Time{}, brought: sets.New[string](),
 	}
 }
 
@@ -228,7 +232,7 @@ func (w *world) upToDate(p *pod) bool {
 	last := set.settings[len(set.settings)-1]
 	phase, _ := w.phase(set)
 	return p.flaw() == sound && !set.restarted && image(p.Pod) == last.image && p.born.After(last.from.Add(reaction)) && p.born.After(set.storedAt.Add(reaction)) &&
-		image(p.Pod) == stored.Spec.Template.Spec.Containers[0].Image && phase == plan.PhaseComplete && !set.commands.Has(plan.Abort) && w.storedOnce(set) && len(w.gate.CSIDrivers) == 0
+		image(p.Pod) == stored.Spec.Template.Spec.Containers[0].Image && phase == plan.PhaseComplete && !set.commands.HasAny(plan.Abort, plan.Undo) && w.storedOnce(set) && len(w.gate.CSIDrivers) == 0
 }
 
 // checkWithdrawal is for a Ready held pod that we are about to delete. No budget allows that, if it is all that serves its node.
@@ -379,7 +383,8 @@ func (w *world) checkEvent(set *daemonSet, e told) {
 		set.attempts++
 		set.harmed.Clear()
 	}
-	if e.reason != string(plan.RolledBack) || strings.Contains(e.message, "aborted") && set.commands.Has(plan.Abort) {
+	asked := strings.Contains(e.message, "aborted") && set.commands.Has(plan.Abort) || strings.Contains(e.message, "undone") && set.commands.Has(plan.Undo)
+	if e.reason != string(plan.RolledBack) || asked {
 		return
 	}
 	set.rollbacks++

@@ -128,6 +128,14 @@ func (s *script) run(verb string, args []string) {
 		}
 	case "apply":
 		s.applyManifest(args[0], args[1], args[2:])
+	case "staging":
+		s.stage(s.sets[0], strings.Join(args, " "))
+		s.sets[0].render()
+		s.edit()
+	case "approve-old":
+		s.annotate(s.sets[0], names.Request, plan.Request{Verb: plan.Approve, Revision: s.sets[0].revisionNamed(args[0]), Step: plan.StepName(args[1]), ID: "old"}.String())
+	case "pods":
+		s.printPods()
 	case "fault":
 		s.startFault(args[0], s.duration(args[1]))
 	case "crash", "crash-loop", "blip", "evict":
@@ -184,6 +192,12 @@ func (s *script) joinNodes(names, options []string) {
 	if slices.Contains(options, "other-pool") {
 		m.pool = "b"
 	}
+	for _, option := range options {
+		if zone, is := strings.CutPrefix(option, "zone="); is {
+			m.zone = zone
+		}
+	}
+	m.arm = slices.Contains(options, "arm")
 	for _, name := range names {
 		n := s.join(name, m, taints...)
 		s.setDead(n, false)
@@ -194,7 +208,13 @@ func (s *script) joinNodes(names, options []string) {
 func (s *script) changeNode(n *node, options []string) {
 	for _, option := range options {
 		switch key, value, _ := strings.Cut(option, "="); key {
-		case "gated", "other-pool", "unlabelled":
+		case "gated", "other-pool", "unlabelled", "zone", "arm":
+		case "pull":
+			n.pull = s.duration(value)
+		case "pod-limit":
+			n.podLimit = true
+		case "no-registry":
+			n.noRegistry = true
 		case "labelled":
 			s.label(n)
 		case "reboots":
@@ -255,7 +275,7 @@ func (s *script) applyManifest(name, image string, options []string) {
 	r := &set.rollout
 	for _, option := range options {
 		switch key, value, _ := strings.Cut(option, "="); key {
-		case string(crashes), string(late), string(fades), string(picky), string(missing), string(noDriver), string(refused), string(rejected):
+		case string(crashes), string(late), string(fades), string(picky), string(missing), string(noDriver), string(refused), string(rejected), string(leaks), string(leaksUnderLoad):
 			set.flaws[image] = flaw(key)
 		case "tolerant":
 			set.tolerates = true
@@ -275,6 +295,8 @@ func (s *script) applyManifest(name, image string, options []string) {
 			r.CanaryNodes = intstr.Parse(value)
 		case "canarySoak":
 			r.CanarySoak.Duration = s.duration(value)
+		case "progressDeadline":
+			r.ProgressDeadline.Duration = s.duration(value)
 		case "maxFailed":
 			r.MaxFailed = intstr.Parse(value)
 		case "watch":
@@ -301,6 +323,7 @@ func (s *script) startFault(kind string, d time.Duration) {
 		"outage": &s.faults.outage, "admission": &s.faults.admission, "registry": &s.faults.registry,
 		"deletes": &s.faults.deletes, "updates": &s.faults.updates, "ungates": &s.faults.ungates, "disowns": &s.faults.disowns,
 		"slow-requests": &s.faults.slowRequests, "slow-builtin": &s.faults.slowBuiltin,
+		"monitor": &s.faults.monitor, "false-alarm": &s.faults.falseAlarm, "credentials": &s.faults.credentials,
 	}[kind]
 	*until = time.Now().Add(d)
 	s.tendAll()
@@ -321,14 +344,14 @@ func (s *script) harmPod(verb string, p *pod) {
 	s.tendSoon(p)
 }
 
-func (s *script) steer(verb, node string) {
+func (s *script) steer(verb, argument string) {
 	switch set := s.sets[0]; verb {
 	case "restart":
 		s.restartPods(set)
-	case "pause":
-		s.annotate(set, names.Paused, "true")
+	case "pause", "unpause":
+		s.annotate(set, names.Paused, strconv.FormatBool(verb == "pause"))
 	default:
-		s.command(set, plan.Verb(verb), node)
+		s.command(set, plan.Verb(verb), argument)
 	}
 }
 
@@ -337,6 +360,22 @@ func (s *script) printEvents(trace []line) {
 		if l.told && !strings.Contains(l.text(), ": "+string(daemon.NodesSkipped)+": ") {
 			s.printf("%8s  %s", l.at.Truncate(time.Second), l.text())
 		}
+	}
+}
+
+// printPods shows which nodes have each image.
+func (s *script) printPods() {
+	nodes := map[string][]string{}
+	for _, n := range s.nodes {
+		for _, p := range s.sets[0].pods[n.Name] {
+			nodes[image(p.Pod)] = append(nodes[image(p.Pod)], n.Name)
+		}
+	}
+	for _, p := range s.pullers {
+		nodes["pulling "+image(p.Pod)] = append(nodes["pulling "+image(p.Pod)], nodeOf(p.Pod))
+	}
+	for _, kind := range slices.Sorted(maps.Keys(nodes)) {
+		s.printf("%s: %s", kind, strings.Join(nodes[kind], " "))
 	}
 }
 

@@ -53,12 +53,12 @@ func inBubble(t *testing.T, seed uint64, play func(*world)) (w *world) {
 	return w
 }
 
-// playOf gives every fifth seed to the gate.
+// playOf gives every fifth seed to the gate, and every fifth to staged rollouts.
 func playOf(seed uint64) func(*world) {
 	if seed%5 == 4 {
 		return playGateSeed
 	}
-	return playSeed
+	return func(w *world) { playSeed(w, seed%5 == 2) }
 }
 
 func TestSeeds(t *testing.T) {

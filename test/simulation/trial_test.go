@@ -22,6 +22,7 @@ func (c *chance) trial(size int) {
 	}
 	c.newImage(set, sound)
 	c.chooseSettings(set)
+	c.chooseStaging(set)
 	set.critical = w.oneIn(2)
 	set.render()
 	w.startController()
@@ -48,7 +49,11 @@ func (c *chance) meanwhile(actions ...func()) {
 
 func (c *chance) expect(promise string, left func() string) {
 	c.pass(2 * c.deadline) // for what happens meanwhile
-	if still := c.passUntil(c.patience(), left); still != "" {
+	helped := func() string {
+		c.helpSteps(c.sets[0])
+		return left()
+	}
+	if still := c.passUntil(c.patience(), helped); still != "" {
 		c.breaks(promise, "%s", still)
 	}
 }
@@ -103,6 +108,9 @@ func (c *chance) tryGoodRelease(set *daemonSet, previous string) {
 	c.newImage(set, sound)
 	c.apply(set)
 	c.meanwhile(c.hinderController, func() { c.passingFault(set) }, func() { c.joinNode(c.someMachine(), w.gate.Taint) })
+	if c.staged {
+		c.meanwhile(c.silenceMonitor, c.hinderController)
+	}
 	c.expect("Skip", func() string {
 		if phase, _ := c.phase(set); set.undecidable && (phase == plan.PhaseRolledBack || phase == plan.PhaseComplete) {
 			c.restless = true
@@ -129,7 +137,11 @@ func (c *chance) tryBadRelease(set *daemonSet, previous string) {
 	if set.name == "csi" {
 		flaws = append(flaws, noDriver)
 	}
+	if staging := set.rollout.Staged(); len(staging.Checks) > 0 && (len(staging.Steps) > 0 || set.rollout.CanaryNodes != intstr.FromInt32(0)) {
+		flaws = append(flaws, leaks, leaks)
+	}
 	c.newImage(set, pick(c.world, flaws...))
+	prePulled := set.rollout.PrePull && !slices.ContainsFunc(c.nodes, func(n *node) bool { return n.podLimit })
 	set.rollout.MaxFailed = intstr.Parse(pick(c.world, "0", "1%", "10%"))
 	// The kubelet's back-off makes a late crash slow to show, and a restart of ours starts each deadline again.
 	set.rollout.Watch.Duration = time.Hour
@@ -138,6 +150,9 @@ func (c *chance) tryBadRelease(set *daemonSet, previous string) {
 	c.expect("Caught", func() string {
 		return c.expectPods(set, plan.PhaseRolledBack, func(*node) string { return previous })
 	})
+	if prePulled && set.flaws[set.image] == missing && set.lost.Len() > 0 {
+		c.breaks("PrePull", "a missing image has cost %v a Ready pod", set.lost.UnsortedList())
+	}
 }
 
 // tryPickyRelease fails only on nodes that join after it is complete. They must

@@ -38,6 +38,7 @@ type world struct {
 	gate       config.Gate
 	nodes      []*node
 	sets       []*daemonSet
+	pullers    []*puller
 	edits      int // of the ConfigMap
 
 	// jittery worlds have delays that vary, and are now and then long.
@@ -61,6 +62,8 @@ type faults struct {
 	deletes, updates, ungates, disowns time.Time
 	// slowRequests holds up each request of ours for 100 ms, and slowBuiltin each write of the built-in controller for 2 s.
 	slowRequests, slowBuiltin time.Time
+	// The monitor answers no check, or fails each one. Without credentials, no image can be pulled or used.
+	monitor, falseAlarm, credentials time.Time
 	// requests fail, or lose their reply, by chance.
 	requests time.Time
 }

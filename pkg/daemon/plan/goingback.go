@@ -36,15 +36,17 @@ func (p *planner) goesBack(n *nodeState) bool { return p.candidate == nil && p.a
 // inTime reports whether the windows let the node's pod be replaced now.
 func (p *planner) inTime(n *nodeState) bool { return p.inWindow || p.goesBack(n) }
 
-// clearAbandoned deletes the pods that an earlier candidate has left broken, on nodes
-// whose turn may be days away. Like any empty node, they then get the proven revision.
+// brokenByAbandoned reports whether an earlier candidate has left the node broken, where the proven revision should work.
+func (p *planner) brokenByAbandoned(n *nodeState) bool {
+	provenFailsHere := n.origin != nil && n.origin.Kept
+	return n.isOutdated() && p.abandoned(n) && p.broken(n) && p.mayTry(n) && !provenFailsHere
+}
+
+// clearAbandoned deletes the pods of such nodes if they have not got the candidate, as
+// their turn may be days away. Like any empty node, they then get the proven revision.
 func (p *planner) clearAbandoned(f *fleet) {
-	if len(p.staging.Steps) == 0 && p.inWindow || !p.Stored.Observed {
-		return
-	}
-	for _, n := range f.by[outdated] {
-		provenFailsHere := n.origin != nil && n.origin.Kept
-		if p.abandoned(n) && p.broken(n) && !provenFailsHere && p.mayTouch(n) && p.mayTry(n) {
+	for _, n := range filter(f.nodes, p.brokenByAbandoned) {
+		if p.Stored.Observed && p.mayTouch(n) {
 			p.start(n, Drop, "its release is over, and the pod does not work", removeFailing(n.pod))
 		}
 	}

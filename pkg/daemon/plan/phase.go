@@ -14,8 +14,11 @@ func (p *planner) phase(f *fleet, r *Report) (Phase, string) {
 	now := record.stage()
 	switch {
 	case now == stageHalted:
-		return PhaseFailed, cmp.Or(record.ProvenHalt, record.Failure.Message) +
-			"; go back with `rollout abort`, or fix or `rollout skip` the node and go on with `rollout resume`"
+		fix := "fix or `rollout skip` the node"
+		if slices.ContainsFunc(record.Checks, func(c CheckState) bool { return c.Result == Fail }) {
+			fix = "fix the cause or the check"
+		}
+		return PhaseFailed, fmt.Sprintf("%s; go back with `rollout abort`, or %s and go on with `rollout resume`", cmp.Or(record.ProvenHalt, record.Failure.Message), fix)
 	case now == stageSettled, now == stageWatching && p.covers(f) && !p.verdictsStuck(f):
 		return p.finalPhase(f, r)
 	case record.Paused:

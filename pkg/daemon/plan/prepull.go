@@ -4,10 +4,11 @@ package plan
 //
 //	notPulled -> pulling -> pulled, or passedOver if the pre-pull pod cannot run
 //	                |-> postponed, if the node is full or the registry does not answer
-//	                '-> denied -> comparing -> missing, or postponed
+//	                '-> denied -> comparing -> compared -> pulling again -> missing
 //
-// Comparing is the experiment for an image: a second pod pulls those of the previous
-// revision. All of this is in the memo. After a restart, the images are found on the node.
+// Comparing is the experiment for an image. A second pod pulls those of the previous revision, and a third
+// asks for the new ones again, in case the cause has just ended. If the second fails, the node is postponed.
+// All of this is in the memo. After a restart, another pod finds the images on the node.
 
 import (
 	"cmp"
@@ -35,6 +36,7 @@ const (
 	// denied nodes have been refused an image for a whole deadline, and need a pod to compare with.
 	denied
 	comparing
+	compared
 	// missing is a confirmed failure: the previous revision's images can be pulled, and the new ones cannot.
 	missing
 )
@@ -47,6 +49,8 @@ type prePull struct {
 	// Each of these is since when the pod has been so, or zero.
 	deniedSince, noRoomSince time.Time
 	message                  string
+	// again is set while the node is pulling after it was compared.
+	again bool
 	// refused is set if the node was passed over because admission refused the pod, and announce until that has been told.
 	refused, announce bool
 
@@ -78,8 +82,9 @@ func (pull *prePull) noteCreate(revision RevisionID, outcome *Outcome, now time.
 		pull.enter(passedOver, outcome.Message, now)
 		pull.revision, pull.refused = revision, true
 	default:
+		again := pull.stage == compared
 		pull.enter(pulling, "", now)
-		pull.revision = revision
+		pull.revision, pull.again = revision, again
 	}
 }
 
@@ -136,6 +141,8 @@ func (p *planner) followPulling(n *nodeState, pod *view.Pod) {
 	// The new pod may still fit, as on a node that only has too many pods for one more.
 	case unschedulable || pod.Terminal():
 		p.passOver(n, pod.Message)
+	case pull.again && !pull.deniedSince.IsZero():
+		pull.enter(missing, pull.message, p.Now)
 	case p.overdue(pull.deniedSince):
 		pull.enter(denied, pull.message, p.Now)
 	case !pull.deniedSince.IsZero() || !p.overdue(pull.since):
@@ -149,8 +156,8 @@ func (p *planner) followPulling(n *nodeState, pod *view.Pod) {
 func (p *planner) followComparing(n *nodeState, pod *view.Pod) {
 	switch pull := &n.memo.pull; {
 	case pod != nil && pod.PrePull.Done:
-		pull.enter(missing, pull.message, p.Now)
-	case pod == nil || pod.Terminal() || p.overdue(pull.since):
+		pull.enter(compared, pull.message, p.Now)
+	case pod == nil || pod.Terminal() || pod.PrePull.Message != "" || p.overdue(pull.since):
 		p.postpone(n, ReasonPullDenied, pull.message+"; the previous revision's images could not be pulled either")
 	}
 }
@@ -237,9 +244,9 @@ func (n *nodeState) prePulling() bool {
 func (p *planner) startPrePull(n *nodeState) {
 	step := Step{Op: Create, PrePull: true, Tolerations: []corev1.Toleration{p.Gate.Toleration()}}
 	switch n.memo.pull.stage {
-	case notPulled, postponed:
+	case notPulled, postponed, compared:
 		step.Revision, step.Requests = p.target, p.growth(n)
-		p.start(n, PrePull, "the node is next", step)
+		p.start(n, PrePull, "the node is next in line", step)
 	case denied:
 		step.Revision = p.previous
 		p.start(n, PrePull, "to see whether the previous revision's images can be pulled there", step)

@@ -78,8 +78,8 @@ func (p *planner) assess(nodes []*nodeState) *fleet {
 		n.cost = p.costOf(n)
 		f.by[n.progress] = append(f.by[n.progress], n)
 	}
-	f.budget = p.newBudget(f)
 	p.assessTrial(f)
+	f.budget = p.newBudget(f)
 	return f
 }
 

@@ -6,6 +6,8 @@ package plan
 import (
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/sets"
+
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
 )
 
@@ -68,11 +70,20 @@ func (p *planner) inCanary() bool { return p.candidate != nil && !p.Record.Steps
 func (p *planner) assessTrial(f *fleet) {
 	switch {
 	case p.candidate == nil:
+		return
 	case !p.inCanary():
 		f.step = p.assessStep(f)
 		f.trial = &f.step.trial
 	default:
 		f.canary = p.assessCanary(f)
 		f.trial = &f.canary.trial
+	}
+	// The candidate may be the fix for nodes that an earlier release has broken. If they
+	// kept their slots while it is not their turn, it could never get to them.
+	choices := sets.New(f.trial.choices...)
+	for _, n := range f.by[outdated] {
+		if n.cost != free && !choices.Has(n) && !p.thisAttempt(n.origin) && p.broken(n) && p.mayTry(n) && !p.brokenByAbandoned(n) {
+			n.cost = free
+		}
 	}
 }

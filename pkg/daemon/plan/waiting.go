@@ -47,7 +47,7 @@ func (p *planner) stepReport(f *fleet) *StepReport {
 	if t == nil {
 		return nil
 	}
-	s := &StepReport{Name: t.name, Nodes: []string{}, Updated: count(t.nodes, (*nodeState).isUpdated), Wanted: t.wanted, SoakEnds: t.soakEnd}
+	s := &StepReport{Name: t.name, Nodes: []string{}, Updated: count(t.nodes, (*nodeState).isUpdated), Wanted: max(t.wanted, len(t.nodes)), SoakEnds: t.soakEnd}
 	if f.step != nil {
 		s.About = p.Record.Steps.Current.About
 	}
@@ -118,7 +118,11 @@ func (p *planner) soakedWaitsFor(t *trial) Wait {
 // waitRemark is for the report's message. It has times and no time left, so that it does not change with every second.
 func (p *planner) waitRemark(f *fleet, r *Report) string {
 	var parts []string
-	if s := r.Step; f.step != nil {
+	switch s := r.Step; {
+	case f.step == nil:
+	case s.Wanted == 0:
+		parts = append(parts, fmt.Sprintf("at step %s (%s)", s.Name, s.About))
+	default:
 		parts = append(parts, fmt.Sprintf("step %s (%s) has it on %d of %d", s.Name, s.About, s.Updated, s.Wanted))
 	}
 	switch r.WaitingFor {
@@ -127,7 +131,7 @@ func (p *planner) waitRemark(f *fleet, r *Report) string {
 	case WaitsForSoak:
 		parts = append(parts, "soaking until "+timeText(r.Step.SoakEnds))
 	case WaitsForChecks:
-		parts = append(parts, "waiting for every check to pass")
+		parts = append(parts, "each check must pass once more")
 	case WaitsForApproval:
 		parts = append(parts, fmt.Sprintf("waiting for `rollout approve %s --revision %s --step %s`", p.Stored.Name, r.Revision, r.Step.Name))
 	case WaitsForWindow:
