@@ -14,7 +14,7 @@ fi
 go vet -tags e2e ./...
 golangci-lint run
 
-helm lint --strict --quiet deploy/chart --set 'serviceMonitor.enabled=true,alerts.enabled=true,policies.tolerateGate.enabled=true,policies.gateNodes.enabled=true,allowRegate=true,readNamespaces={gpu}'
+helm lint --strict --quiet deploy/chart --set 'serviceMonitor.enabled=true,alerts.enabled=true,policies.tolerateGate.enabled=true,policies.gateNodes.enabled=true,allowRegate=true,readNamespaces={gpu},checkEndpoints[0].url=https://p,checkEndpoints[0].secret=s'
 fresh=$(mktemp -d)
 trap 'rm -rf "$fresh"' EXIT
 hack/manifests.sh "$fresh"

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs what `make lint` and `make e2e` need into the given folder. As root it
+# Installs what `make test`, `make lint` and `make e2e` need into the given folder. As root it
 # also installs a container runtime, from the system's packages.
 set -euo pipefail
 tools=$(realpath -m "${1:?name a folder, such as bin/tools}")
@@ -24,11 +24,14 @@ if [[ $(id -u) == 0 ]]; then
   fi
 fi
 
-# Unpacked and not installed, which would start a Prometheus server.
-if [[ ! -x $tools/bin/promtool ]]; then
+# Unpacked and not installed, which would start a Prometheus server. Newer systems have promtool in a package of its own.
+if [[ ! -x $tools/bin/promtool || ! -x $tools/bin/prometheus ]]; then
   scratch=$(mktemp -d)
   trap 'rm -rf "$scratch"' EXIT
-  package=prometheus
-  if apt-cache show promtool >/dev/null 2>&1; then package=promtool; fi
-  (cd "$scratch" && apt-get download -qq "$package" && dpkg -x ./*.deb . && cp usr/bin/promtool "$tools/bin/")
+  packages=(prometheus)
+  if apt-cache show promtool >/dev/null 2>&1; then packages+=(promtool); fi
+  cd "$scratch"
+  apt-get download -qq "${packages[@]}"
+  for package in ./*.deb; do dpkg -x "$package" .; done
+  cp usr/bin/promtool usr/bin/prometheus "$tools/bin/"
 fi

@@ -20,6 +20,10 @@ gateKeys:
 allowRegate: false
 # present, absent or auto: whether Kubernetes' own DaemonSet controller runs.
 builtinController: present
+# Addresses that rollout.checks may ask with credentials or a CA. No other address gets them. Each
+# Secret is in the release's namespace, and has any of token, username, password, ca.crt, tls.crt and tls.key.
+checkEndpoints: []
+#  - {url: "https://prometheus.monitoring:9091", secret: prometheus-access}
 
 replicas: 2
 priorityClassName: system-cluster-critical

@@ -45,6 +45,8 @@ func main() {
 		d.surgePastATaint()
 		d.brokenRelease()
 		d.gpuPool()
+		d.zoneByZone()
+		d.failingCheck()
 		if d.Promises.Check(); p.Failed() {
 			return
 		}

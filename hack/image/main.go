@@ -26,9 +26,10 @@ func main() {
 	binary := flag.String("binary", "", "the program, which becomes the entry point")
 	name := flag.String("name", "", "the image's NAME:TAG")
 	arch := flag.String("arch", "amd64", "the program's architecture")
+	user := flag.String("user", "65532:65532", "the user that runs it")
 	out := flag.String("o", "image.tar", "the archive to write")
 	flag.Parse()
-	if err := write(*binary, *name, *arch, *out); err != nil {
+	if err := write(*binary, *name, *arch, *user, *out); err != nil {
 		log.Fatal(err)
 	}
 }
@@ -62,7 +63,7 @@ func (f files) pack(mode int64) ([]byte, error) {
 	return packed.Bytes(), err
 }
 
-func write(binary, name, arch, out string) error {
+func write(binary, name, arch, user, out string) error {
 	ref, err := reference.ParseDockerRef(name)
 	tagged, hasTag := ref.(reference.Tagged)
 	if err != nil || !hasTag {
@@ -87,7 +88,7 @@ func write(binary, name, arch, out string) error {
 	layer := archive.blob(oci.MediaTypeImageLayerGzip, zipped.Bytes())
 	config := archive.blob(oci.MediaTypeImageConfig, patch.JSON(oci.Image{
 		Platform: platform,
-		Config:   oci.ImageConfig{User: "65532:65532", Entrypoint: []string{"/" + path.Base(binary)}},
+		Config:   oci.ImageConfig{User: user, Entrypoint: []string{"/" + path.Base(binary)}},
 		RootFS:   oci.RootFS{Type: "layers", DiffIDs: []digest.Digest{digest.FromBytes(root)}},
 	}))
 	version := specs.Versioned{SchemaVersion: 2}

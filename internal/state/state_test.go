@@ -68,19 +68,23 @@ func TestFormat1OpensWhole(t *testing.T) {
 	}
 }
 
-func TestFormat2OpensWhole(t *testing.T) {
-	content := must(os.ReadFile("testdata/format-2.json"))
-	if diff := diffJSON(content, storedText(must(Decode(format2(content))))); diff != "" {
-		t.Errorf("(-stored +stored again):\n%s", diff)
+func TestLaterFormatsOpenWhole(t *testing.T) {
+	for _, format := range []string{"2", "3", "4"} {
+		content := must(os.ReadFile("testdata/format-" + format + ".json"))
+		stored := format2(content)
+		stored.Data["format"] = format
+		if diff := diffJSON(content, storedText(must(Decode(stored)))); diff != "" {
+			t.Errorf("format %s (-stored +stored again):\n%s", format, diff)
+		}
 	}
 }
 
-func TestFormat3OpensWhole(t *testing.T) {
-	content := must(os.ReadFile("testdata/format-3.json"))
-	stored := format2(content)
-	stored.Data["format"] = "3"
-	if diff := diffJSON(content, storedText(must(Decode(stored)))); diff != "" {
-		t.Errorf("(-stored +stored again):\n%s", diff)
+// An earlier release would roll the whole fleet, without the steps that it does not know.
+func TestOnlyStagingNeedsFormat4(t *testing.T) {
+	for rollout, format := range map[config.Rollout]string{config.DefaultRollout(): "2", {PrePull: true}: "4", {Staging: &config.Staging{}}: "4"} {
+		if got := encoded(&State{Accepted: &Accepted{Input: config.Input{DaemonSets: []config.DaemonSet{{Rollout: rollout}}}}}).Data["format"]; got != format {
+			t.Errorf("%+v is stored in format %s", rollout, got)
+		}
 	}
 }
 

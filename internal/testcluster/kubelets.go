@@ -168,6 +168,11 @@ func (k *Kubelets) sync(name cache.ObjectName) error {
 			metav1.DeleteOptions{GracePeriodSeconds: new(int64(0)), Preconditions: metav1.NewUIDPreconditions(string(pod.UID))})
 	case podutil.IsPodTerminal(pod):
 		return nil
+	case IsPrePull(pod):
+		if !due(seen.bound.Add(conduct.Start)) {
+			return nil
+		}
+		return k.reportPulls(pod)
 	case !podutil.IsPodReady(pod) && !due(seen.bound.Add(conduct.Start)):
 		return k.report(pod, NotReady, conduct.Clock)
 	default:
@@ -202,6 +207,23 @@ func (k *Kubelets) report(pod *corev1.Pod, fate Fate, ahead time.Duration) error
 		return nil
 	}
 	body := patch.Object{"metadata": patch.Object{"resourceVersion": pod.ResourceVersion}, "status": status}
+	return Err(k.client.CoreV1().Pods(pod.Namespace).Patch(k.cluster.Context, pod.Name, types.MergePatchType, patch.JSON(body), metav1.PatchOptions{}, "status"))
+}
+
+// reportPulls says that each image is on the node, unless it has "missing" in its name.
+func (k *Kubelets) reportPulls(pod *corev1.Pod) error {
+	if len(pod.Status.ContainerStatuses) > 0 {
+		return nil
+	}
+	var statuses []corev1.ContainerStatus
+	for _, container := range pod.Spec.Containers {
+		waiting := &corev1.ContainerStateWaiting{Reason: "CreateContainerConfigError", Message: "container has runAsNonRoot and image will run as root"}
+		if strings.Contains(container.Image, "missing") {
+			waiting = &corev1.ContainerStateWaiting{Reason: "ErrImagePull", Message: container.Image + ": not found"}
+		}
+		statuses = append(statuses, corev1.ContainerStatus{Name: container.Name, Image: container.Image, State: corev1.ContainerState{Waiting: waiting}})
+	}
+	body := patch.Object{"status": patch.Object{"containerStatuses": statuses}}
 	return Err(k.client.CoreV1().Pods(pod.Namespace).Patch(k.cluster.Context, pod.Name, types.MergePatchType, patch.JSON(body), metav1.PatchOptions{}, "status"))
 }
 

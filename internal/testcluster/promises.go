@@ -20,6 +20,7 @@ import (
 	podutil "k8s.io/kubernetes/pkg/api/v1/pod"
 	daemonutil "k8s.io/kubernetes/pkg/controller/daemon/util"
 
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
 )
 
@@ -35,6 +36,7 @@ type Promises struct {
 	nodes    int
 	fleets   map[string]*fleet // by DaemonSet name
 	excused  sets.Set[string]
+	faulty   sets.Set[string] // images
 	openings []opening
 	broken   []string
 }
@@ -68,7 +70,7 @@ func version(object metav1.Object) uint64 {
 }
 
 func newPromises(c *Cluster) *Promises {
-	p := &Promises{cluster: c, fleets: map[string]*fleet{}, excused: sets.New[string]()}
+	p := &Promises{cluster: c, fleets: map[string]*fleet{}, excused: sets.New[string](), faulty: sets.New[string]()}
 	onChange(c, c.informers.Core().V1().Pods().Informer(), p.podChanged)
 	onChange(c, c.informers.Core().V1().Nodes().Informer(), p.nodeChanged)
 	onChange(c, c.informers.Apps().V1().DaemonSets().Informer(), func(before, ds *appsv1.DaemonSet) {
@@ -117,6 +119,13 @@ func (p *Promises) Excuse(nodes ...string) {
 	}
 }
 
+// Faulty lets a release be rolled back for a fault of its image that no pod of the DaemonSet shows, such as a failing check.
+func (p *Promises) Faulty(image string) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.faulty.Insert(image)
+}
+
 // Tally returns what has happened to a DaemonSet's pods so far.
 func (p *Promises) Tally(name string) Tally {
 	p.mu.Lock()
@@ -149,6 +158,9 @@ func NodeOf(pod *corev1.Pod) string {
 	return node
 }
 
+// IsPrePull reports whether a pod is there only to pull images.
+func IsPrePull(pod *corev1.Pod) bool { return pod.Labels[names.PrePull] != "" }
+
 // Serves reports whether a pod is Ready and not terminating.
 func Serves(pod *corev1.Pod) bool { return podutil.IsPodReady(pod) && pod.DeletionTimestamp == nil }
 
@@ -156,6 +168,9 @@ func (p *Promises) podChanged(before, after *corev1.Pod) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	pod := cmp.Or(after, before)
+	if IsPrePull(pod) {
+		return
+	}
 	name, node := strings.TrimSuffix(pod.GenerateName, "-"), NodeOf(pod)
 	f := p.fleet(name)
 	if f.pods[node] == nil {

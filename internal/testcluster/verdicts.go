@@ -93,7 +93,7 @@ func (v *verdicts) daemonSetChanged(before, ds *appsv1.DaemonSet, input config.D
 	if image != v.stored {
 		v.previous, v.stored, v.storedAt = v.stored, image, time.Now()
 	}
-	v.aborted = v.aborted || strings.HasPrefix(ds.Annotations[names.Request], "abort:")
+	v.aborted = v.aborted || strings.HasPrefix(ds.Annotations[names.Request], "abort:") || strings.HasPrefix(ds.Annotations[names.Request], "undo:")
 	failure, rolledOut := condition(ds, "RolloutFailed"), condition(ds, "RolledOut")
 	v.failed = failure.Status == corev1.ConditionTrue
 	if before == nil || input.Manifest == nil {
@@ -134,7 +134,7 @@ func (p *Promises) unfair(name string, v *verdicts) (found []string) {
 		// A pod that lacks its driver is Ready.
 		isFailure := func(l *life) bool { return !l.servedLast || len(p.input.Gate.CSIDrivers) > 0 }
 		refused := p.cluster.refusedFor() > r.input.Rollout.ProgressDeadline.Duration
-		if !refused && v.confirmed(image, r.input.Rollout.ProgressDeadline.Duration, r.at.Add(time.Second), isFailure) == 0 {
+		if !refused && !p.faulty.Has(image) && v.confirmed(image, r.input.Rollout.ProgressDeadline.Duration, r.at.Add(time.Second), isFailure) == 0 {
 			found = append(found, fmt.Sprintf("Fair: %s was rolled back, and the previous revision has not worked where %s failed: %s", name, image, r.message))
 		}
 	}

@@ -13,9 +13,15 @@ import (
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
 )
 
-// The fixture of format 2 has every field of a record, those of format 1 among them.
+// The fixture of format 2 has every field of a record of its time, those of format 1 among them.
 func TestAStoredRecordOpensWhole(t *testing.T) {
-	content, err := os.ReadFile("../../internal/state/testdata/format-2.json")
+	for _, fixture := range []string{"format-2.json", "format-4.json"} {
+		t.Run(fixture, func(t *testing.T) { checkOpensWhole(t, fixture) })
+	}
+}
+
+func checkOpensWhole(t *testing.T, fixture string) {
+	content, err := os.ReadFile("../../internal/state/testdata/" + fixture)
 	var stored state.State
 	if err := errors.Join(err, json.Unmarshal(content, &stored)); err != nil {
 		t.Fatal(err)

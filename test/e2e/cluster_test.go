@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/http"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -86,6 +87,17 @@ func (c *cluster) daemon(program string, args ...string) {
 	})
 }
 
+// serve answers HTTP requests until the test ends.
+func (c *cluster) serve(address string, handler http.Handler) {
+	listener, err := net.Listen("tcp", address)
+	if err != nil {
+		c.Fatal(err)
+	}
+	server := &http.Server{Handler: handler}
+	go func() { _ = server.Serve(listener) }()
+	c.Cleanup(func() { _ = server.Close() })
+}
+
 func startCluster(t *testing.T) *cluster {
 	if os.Getppid() != 1 {
 		t.Fatal("run this by `make e2e`, which keeps the kubelet away from this machine")
@@ -113,7 +125,8 @@ contexts: [{name: e2e, context: {cluster: e2e, user: e2e, namespace: datadog}}]
 		"--service-cluster-ip-range=10.0.0.0/24", "--tls-cert-file="+certFile, "--tls-private-key-file="+keyFile, "--authorization-mode=RBAC", "--allow-privileged",
 		"--token-auth-file="+c.write("tokens.csv", token+",admin,admin,system:masters\n"),
 		"--service-account-issuer=https://"+address, "--service-account-key-file="+keyFile, "--service-account-signing-key-file="+keyFile)
-	c.write("/run/cni/10-pods.conflist", `{"cniVersion": "0.4.0", "name": "pods", "plugins": [{"type": "loopback"}]}`)
+	// Only pre-pull pods need a network, and they talk to nobody.
+	c.write("/run/cni/10-pods.conflist", `{"cniVersion": "0.4.0", "name": "pods", "plugins": [{"type": "ptp", "ipam": {"type": "host-local", "subnet": "10.1.0.0/24"}}]}`)
 	c.daemon("containerd", "--config=testdata/containerd.toml")
 	for _, archive := range []string{"fixture.tar", "image.tar"} {
 		c.await("ctr -n k8s.io images import "+tc.Root(t, "dist", archive), "")

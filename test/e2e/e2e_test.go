@@ -5,6 +5,7 @@ package e2e
 import (
 	"flag"
 	"fmt"
+	"net/http"
 	"os"
 	"strings"
 	"testing"
@@ -21,20 +22,32 @@ const (
 
 const settings = `
 gate:
+  require: [agent, csi]
   csiDrivers: [csi.example.com]
   rules: [{daemonSets: [network/plugin]}]
   regate: {afterReboot: true, afterUnready: 5s}
 `
 
-// configure moves in the two DaemonSets at a release.
-func (c *cluster) configure(release string) {
+// configure moves in the two DaemonSets at a release. It may be given more files and more settings.
+func (c *cluster) configure(release, moreFiles, moreSettings string) {
 	manifests, err := os.ReadFile("testdata/daemonsets.yaml")
 	if err != nil {
 		c.Fatal(err)
 	}
-	c.run(fmt.Sprintf("ds-readiness-controller import -f %s -f %s | kubectl apply -f -",
+	c.run(fmt.Sprintf("ds-readiness-controller import -f %s -f %s %s | kubectl apply -f -",
 		c.write("daemonsets.yaml", strings.ReplaceAll(string(manifests), "value: first", "value: "+release)),
-		c.write("config.yaml", settings)))
+		c.write("config.yaml", settings+moreSettings), moreFiles))
+}
+
+const monitorAddress, monitorToken = "127.0.0.1:5001", "let-me-in"
+
+// startMonitor passes the checks that come with its token.
+func (c *cluster) startMonitor() {
+	c.serve(monitorAddress, http.HandlerFunc(func(w http.ResponseWriter, request *http.Request) {
+		if request.Header.Get("Authorization") != "Bearer "+monitorToken {
+			w.WriteHeader(http.StatusUnauthorized)
+		}
+	}))
 }
 
 func (c *cluster) expect(command, want string) {
@@ -50,12 +63,13 @@ func TestRealNode(t *testing.T) {
 
 	t.Log("The chart's controller starts, though the only node is gated.")
 	c.run("kubectl create namespace datadog && kubectl create namespace network")
-	c.run(fmt.Sprintf("helm install ds-readiness-controller ../../deploy/chart --set-string image.repository=%s,image.tag=%s --set hostNetwork=true,replicas=1,allowRegate=true,'readNamespaces={network}'", (*image)[:colon], (*image)[colon+1:]))
+	c.run("kubectl create secret generic monitor --from-literal=token=" + monitorToken)
+	c.run(fmt.Sprintf("helm install ds-readiness-controller ../../deploy/chart -f testdata/values.yaml --set-string image.repository=%s,image.tag=%s", (*image)[:colon], (*image)[colon+1:]))
 	c.run("kubectl rollout status deployment/ds-readiness-controller --timeout=2m")
 
 	t.Log("A workload stays Pending until another team's pod and the Agent are Ready, and the CSI driver has registered.")
 	c.await(`kubectl run workload --image=fixture:1 --overrides='{"spec":{"hostNetwork":true}}'`, "created")
-	c.configure("first")
+	c.configure("first", "", "")
 	c.await("ds-readiness-controller explain node", "(DaemonSetMissing)")
 	c.run("kubectl apply -f testdata/foreign.yaml")
 	c.await("kubectl get pods -l app=agent -o jsonpath='{.items[*].status.phase}'", "Running")
@@ -69,9 +83,11 @@ func TestRealNode(t *testing.T) {
 	c.write("/run/signals/csi", "")
 	c.await(phaseOfWorkload, "Running")
 
-	t.Log("A surge rollout and a plain one complete.")
-	c.configure("second")
+	t.Log("A surge rollout and a plain one complete. Their check gets the token that the chart has mounted.")
+	c.startMonitor()
+	c.configure("second", "", "rollout: {checks: [{name: monitor, interval: 1s, http: {url: 'http://"+monitorAddress+"/agent'}}]}")
 	c.run("ds-readiness-controller rollout status --timeout=2m")
+	c.await("kubectl get events --field-selector reason=CheckPassed -o name", "agent")
 	c.run("kubectl wait daemonset --all --for=condition=RolledOut --timeout=10s")
 	c.await("echo [$(kubectl get pods -l 'app in (agent,csi)' -o jsonpath='{.items[*].spec.containers[0].env[0].value}')]", "[second second]")
 	c.await("kubectl get daemonsets -o jsonpath='{.items[*].status.updatedNumberScheduled}'", "1 1")
@@ -89,6 +105,8 @@ func TestRealNode(t *testing.T) {
 	c.write("/run/signals/agent", "")
 	c.await("kubectl get pod later -o jsonpath={.status.phase}", "Running")
 	c.expect(taintsOfNode, "[]")
+
+	c.provePrePull()
 
 	t.Log("A drain spares both pods.")
 	before := c.run(daemonPods)

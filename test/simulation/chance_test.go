@@ -433,6 +433,12 @@ func (c *chance) checkQuiet() {
 	if c.restless || !w.oneIn(4) {
 		return
 	}
+	// Steps can go on after every node has the release.
+	for _, set := range w.sets {
+		if left := w.passUntil(c.patience(), func() string { return c.stepsLeft(set) }); left != "" {
+			w.breaks("Steps", "the steps do not end: %s", left)
+		}
+	}
 	// The watch ends, which is stored.
 	w.pass(w.sets[0].rollout.Watch.Duration + 2*c.deadline + 3*time.Minute)
 	w.note("calm: nothing is left to do")

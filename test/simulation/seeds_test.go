@@ -23,6 +23,7 @@ import (
 var (
 	seeds     = flag.Uint64("seeds", 2000, "how many seeds to simulate")
 	firstSeed = flag.Uint64("seed", 0, "the first seed")
+	stride    = flag.Uint64("stride", 1, "the step from one seed to the next; with 5, all are of one kind")
 )
 
 func TestMain(m *testing.M) {
@@ -63,7 +64,7 @@ func playOf(seed uint64) func(*world) {
 
 func TestSeeds(t *testing.T) {
 	failures := 0
-	for seed := *firstSeed; seed < *firstSeed+*seeds; seed++ {
+	for seed := *firstSeed; seed < *firstSeed+*seeds**stride; seed += *stride {
 		if w := inBubble(t, seed, playOf(seed)); w.broken != "" {
 			trace := fmt.Sprintf("; -seed=%d -seeds=1 prints its trace", seed)
 			failures++

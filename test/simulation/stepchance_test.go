@@ -101,3 +101,12 @@ func (c *chance) helpSteps(set *daemonSet) bool {
 	}
 	return true
 }
+
+// stepsLeft helps a release along, and says where it stands unless it is past its steps.
+func (c *chance) stepsLeft(set *daemonSet) string {
+	helped := c.helpSteps(set)
+	if phase, message := c.phase(set); helped || c.staged && (phase == plan.PhaseCanary || phase == plan.PhaseStepping || phase == plan.PhaseStalled && set.steps.name != "") {
+		return message
+	}
+	return ""
+}

@@ -28,6 +28,10 @@ func (c *chance) trial(size int) {
 	w.startController()
 	c.converge("Convergence", func(*node) bool { return true })
 	w.pass(time.Minute)
+	// A release that finds no pod running would skip its steps.
+	if c.staged {
+		w.pass(c.deadline)
+	}
 
 	previous := set.image
 	switch w.IntN(4) {

@@ -59,6 +59,9 @@ spec:
             - {{ print "--builtin-controller=" .Values.builtinController | quote }}
             - "--metrics-bind-address=:{{ .Values.ports.metrics }}"
             - "--health-probe-bind-address=:{{ .Values.ports.health }}"
+            {{- range $i, $endpoint := .Values.checkEndpoints }}
+            - {{ printf "--check-endpoint=%s=/etc/check-endpoints/%d" (required "each of checkEndpoints needs a url" .url) $i | quote }}
+            {{- end }}
             {{- range .Values.extraArgs }}
             - {{ quote . }}
             {{- end }}
@@ -77,6 +80,18 @@ spec:
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
             capabilities: {drop: [ALL]}
+      {{- with .Values.checkEndpoints }}
+          volumeMounts:
+            {{- range $i, $endpoint := . }}
+            - {name: check-endpoint-{{ $i }}, mountPath: /etc/check-endpoints/{{ $i }}, readOnly: true}
+            {{- end }}
+      # A missing Secret leaves its check with no answer. It must not keep the controller from opening gates.
+      volumes:
+        {{- range $i, $endpoint := . }}
+        - name: check-endpoint-{{ $i }}
+          secret: {secretName: {{ required "each of checkEndpoints needs a secret" .secret | quote }}, optional: true}
+        {{- end }}
+      {{- end }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget

@@ -109,6 +109,8 @@ func (p *planner) stall(f *fleet, waitingFor Wait) (why string, stalled bool) {
 		return n.cost != free && (n.verdict.action == report || n.progress == outdated && p.knownBad(n) && p.candidate != nil)
 	})
 	switch {
+	case waitingFor == WaitsForApproval:
+		return "", false
 	case p.verdictsStuck(f):
 		const advice = "fix their cause and run `rollout retry`, or `rollout skip` the nodes that fail"
 		return fmt.Sprintf("; %d experiments in a row gave no answer, so %s", p.Record.NoAnswers.Count, advice), true
@@ -118,12 +120,12 @@ func (p *planner) stall(f *fleet, waitingFor Wait) (why string, stalled bool) {
 		return "; most pods of the previous revision fail again and again, which keeps starting the deadline again", true
 	case p.Record.Outage:
 		return "; most pods of the previous revision are failing too, so no deadline runs", p.overdue(p.Record.Clock)
-	case waitingFor == WaitsForSoak || waitingFor == WaitsForApproval || waitingFor == WaitsForWindow:
+	case waitingFor == WaitsForSoak || waitingFor == WaitsForWindow:
 		return "", false
 	case waitingFor == WaitsForChecks:
 		return "", p.overdue(f.trial.soakEnd) && slices.ContainsFunc(p.Record.Checks, func(c CheckState) bool { return c.Result != Pass })
 	case waitingFor == WaitsForNodes:
-		return "", !slices.ContainsFunc(f.step.selected, func(n *nodeState) bool { return n.progress == joining && !n.Node.Dead })
+		return "", true
 	case f.step != nil && f.step.tooDoubtful() && !f.step.lacksNodes() && !slices.ContainsFunc(f.step.nodes, p.awaited):
 		return "; most of the step's nodes died or could not pull the images, and `rollout skip NODE` goes on without one", true
 	}

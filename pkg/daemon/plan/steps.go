@@ -24,8 +24,8 @@ type step struct {
 	index int
 	// selected are the nodes that it selects, and members are those of them that existed when it began.
 	selected, members []*nodeState
-	working           int
-	doubtful          []*nodeState
+	// asked is how many members its settings ask for. The candidate works on some, and others are doubtful.
+	asked, working, doubtful int
 }
 
 // valueOf is the node's value for a step's `by`, or empty if the step has none.
@@ -53,15 +53,14 @@ func (p *planner) assessStep(f *fleet) *step {
 	}
 	s.selected = filter(f.nodes, isSelected)
 	s.members = filter(s.selected, isMember)
-	s.nodes, s.doubtful = filter(s.members, p.onTrial), filter(s.members, p.doubtful)
-	s.working = count(s.nodes, (*nodeState).isUpdated)
+	s.nodes, s.asked = filter(s.members, p.onTrial), scale(&s.Nodes, len(s.members), true)
+	s.working, s.doubtful = count(s.nodes, (*nodeState).isUpdated), count(s.members, p.doubtful)
 	s.choices = filter(p.queue(f), func(n *nodeState) bool { return isMember(n) && p.mayTry(n) })
 
 	// A node that is set aside leaves its place to another. If there is none, the step makes do with fewer.
-	asked := scale(&s.Nodes, len(s.members), true)
-	s.wanted = min(asked, len(s.nodes)+count(s.choices, (*nodeState).isOutdated)+count(s.members, p.soonOutdated))
+	s.wanted = min(s.asked, len(s.nodes)+count(s.choices, (*nodeState).isOutdated)+count(s.members, p.soonOutdated))
 	if !at.Began.IsZero() && at.PassedAt.IsZero() {
-		s.more = asked - len(s.nodes)
+		s.more = s.asked - len(s.nodes)
 	}
 	if !at.SoakSince.IsZero() {
 		s.soakEnd = at.SoakSince.Add(s.Soak.Duration)
@@ -78,14 +77,15 @@ func (p *planner) doubtful(n *nodeState) bool {
 
 // usableInStep reports whether a step that selects the node has anything to do or to wait for there.
 func (p *planner) usableInStep(n *nodeState) bool {
-	return p.onTrial(n) || n.isOutdated() && p.mayTry(n) || p.soonOutdated(n) || p.doubtful(n)
+	getsPod := n.progress == joining && !n.Node.Dead
+	return p.onTrial(n) || n.isOutdated() && p.mayTry(n) || p.soonOutdated(n) || getsPod || p.doubtful(n)
 }
 
 // lacksNodes reports whether the step has yet to start on some of its nodes.
 func (s *step) lacksNodes() bool { return len(s.nodes) < s.wanted }
 
-// tooDoubtful reports whether the nodes that gave no answer outnumber those on which the candidate works.
-func (s *step) tooDoubtful() bool { return len(s.doubtful) > s.working }
+// tooDoubtful reports whether the step is short of nodes, and more of them are doubtful than work.
+func (s *step) tooDoubtful() bool { return s.working < s.asked && s.doubtful > s.working }
 
 // reached reports whether the candidate is available on the step's nodes.
 func (p *planner) reached(s *step) bool {

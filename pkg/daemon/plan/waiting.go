@@ -138,6 +138,9 @@ func (p *planner) waitRemark(f *fleet, r *Report) string {
 		parts = append(parts, "waiting for the window that opens at "+timeText(r.WindowOpens))
 	case WaitsForPods, WaitsForNothing:
 	}
+	if f.step != nil && f.mostlyBroken && f.candidateMends {
+		parts = append(parts, "most pods are failing, and `rollout promote` would bring this fix to them without the steps")
+	}
 	if f.trial != nil {
 		for _, check := range r.Checks {
 			parts = append(parts, check.String())

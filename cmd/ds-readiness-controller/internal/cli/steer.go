@@ -177,6 +177,13 @@ func (s *session) request(ctx context.Context, named []string, c command) error 
 	if slices.ContainsFunc(keys, func(key config.Key) bool { return inst.Records[key].Paused }) {
 		s.remark("The rollout is paused, so no pod is replaced until `rollout resume`.")
 	}
+	closed := func(key config.Key) bool {
+		entry, _ := inst.Input().Find(key)
+		return !entry.Rollout.Staged().Windows.Open(time.Now())
+	}
+	if c.verb != plan.Abort && c.verb != plan.Undo && slices.ContainsFunc(keys, closed) {
+		s.remark("The windows are closed, so no pod is replaced until one opens. To go on now, set `windows: []` in the ConfigMap.")
+	}
 	return errors.Join(err, s.confirm(keys, c.done))
 }
 

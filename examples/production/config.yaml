@@ -1,0 +1,25 @@
+rollout:
+  # One canary for each architecture, never on a critical node.
+  canarySelector: tier!=critical
+  canaryPer: [kubernetes.io/arch]
+  canarySoak: 15m
+  steps:
+    - {nodes: 5%, selector: tier!=critical, soak: 30m, approve: true}
+    - {by: topology.kubernetes.io/zone, soak: 1h}
+  checks:
+    # These metrics come from kube-state-metrics.
+    - name: restarts
+      prometheus:
+        url: http://prometheus-operated.monitoring:9090
+        query: |
+          increase(kube_pod_container_status_restarts_total{namespace="$namespace"}[10m]) > 2
+          and on (namespace, pod) kube_pod_info{created_by_name="$daemonset", node=~"$nodes"}
+        expect: count(kube_pod_info{namespace="$namespace", created_by_name="$daemonset", node=~"$nodes"})
+  windows:
+    - {days: [Mon-Thu], from: "09:00", to: "16:00", timeZone: Europe/Paris}
+  prePull: true
+daemonSets:
+  # The CSI plugin keeps the canaries, the check and the window, and has one step.
+  csi:
+    rollout:
+      steps: [{nodes: 25%, soak: 30m}]
