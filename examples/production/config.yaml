@@ -7,13 +7,15 @@ rollout:
     - {nodes: 5%, selector: tier!=critical, soak: 30m, approve: true}
     - {by: topology.kubernetes.io/zone, soak: 1h}
   checks:
-    # These metrics come from kube-state-metrics.
+    # Fails if over 5% of the updated pods keep restarting. The metrics come from kube-state-metrics.
     - name: restarts
       prometheus:
         url: http://prometheus-operated.monitoring:9090
         query: |
-          increase(kube_pod_container_status_restarts_total{namespace="$namespace"}[10m]) > 2
-          and on (namespace, pod) kube_pod_info{created_by_name="$daemonset", node=~"$nodes"}
+          count(
+            kube_pod_info{namespace="$namespace", created_by_name="$daemonset", node=~"$nodes"}
+            and on (namespace, pod) increase(kube_pod_container_status_restarts_total[10m]) > 2
+          ) / count(kube_pod_info{namespace="$namespace", created_by_name="$daemonset", node=~"$nodes"}) > 0.05
         expect: count(kube_pod_info{namespace="$namespace", created_by_name="$daemonset", node=~"$nodes"})
   windows:
     - {days: [Mon-Thu], from: "09:00", to: "16:00", timeZone: Europe/Paris}

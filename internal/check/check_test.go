@@ -3,6 +3,7 @@ package check_test
 import (
 	"context"
 	"encoding/pem"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -17,6 +18,7 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/wait"
+	"sigs.k8s.io/yaml"
 
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/check"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/placeholder"
@@ -51,16 +53,50 @@ func serve(t *testing.T, handler http.HandlerFunc) string {
 	return server.URL
 }
 
+func awaitFailure(t *testing.T, c config.Check) {
+	t.Helper()
+	var message string
+	if err := wait.PollUntilContextTimeout(t.Context(), 100*time.Millisecond, time.Minute, true, func(ctx context.Context) (bool, error) {
+		var result plan.Result
+		result, message = check.Checker{}.Ask(ctx, c, subject)
+		return result == plan.Fail, nil
+	}); err != nil {
+		t.Fatalf("%+v never failed: %s", c.Prometheus, message)
+	}
+}
+
+func TestTheExamplesCheckSeesOnlyUpdatedPodsRestart(t *testing.T) {
+	var restarts atomic.Int64
+	url := testprometheus.Start(t, func() (text string) {
+		for node, count := range map[string]int64{"a.example": 0, "b": restarts.Add(1)} {
+			text += fmt.Sprintf("kube_pod_info{namespace=\"home\",pod=%[1]q,created_by_name=\"agent\",node=%[1]q} 1\n", node)
+			text += fmt.Sprintf("kube_pod_container_status_restarts_total{namespace=\"home\",pod=%q} %d\n", node, count)
+		}
+		return text
+	})
+	var example struct {
+		Rollout struct{ Checks []config.Check }
+	}
+	text, err := os.ReadFile("../../examples/production/config.yaml")
+	if err := errors.Join(err, yaml.Unmarshal(text, &example)); err != nil {
+		t.Fatal(err)
+	}
+	c := byQuery(url, example.Rollout.Checks[0].Prometheus.Query, example.Rollout.Checks[0].Prometheus.Expect)
+	awaitFailure(t, c)
+	for node, want := range map[string]plan.Result{"a.example": plan.Pass, "unscraped": plan.NoAnswer} {
+		only := subject
+		only.Nodes = []string{node}
+		if got, message := (check.Checker{}).Ask(t.Context(), c, only); got != want {
+			t.Errorf("on %s: want %s, got %s: %s", node, want, got, message)
+		}
+	}
+}
+
 func TestARealPrometheus(t *testing.T) {
 	url := testprometheus.Start(t, func() string {
 		return `errors{node="a.example"} 0` + "\n" + `errors{node="aXexample"} 9` + "\n" + `errors{node="b"} 2` + "\n" + `errors{node="bb"} 9` + "\n"
 	})
-	if err := wait.PollUntilContextTimeout(t.Context(), 100*time.Millisecond, time.Minute, true, func(ctx context.Context) (bool, error) {
-		result, _ := check.Checker{}.Ask(ctx, byQuery(url, "errors", ""), subject)
-		return result == plan.Fail, nil
-	}); err != nil {
-		t.Fatalf("nothing was scraped: %v", err)
-	}
+	awaitFailure(t, byQuery(url, "errors", ""))
 	for _, c := range []struct {
 		query, expect string
 		want          plan.Result

@@ -165,6 +165,20 @@ func TestTheManualsMixedFleetIsValid(t *testing.T) {
 	}
 }
 
+func TestTheProductionPolicyIsValidAndInTheManual(t *testing.T) {
+	manual, err := os.ReadFile("../../../../docs/staging.md")
+	if err != nil {
+		t.Fatal(err)
+	}
+	if settings := example(t, "production/config.yaml"); !strings.Contains(string(manual), settings) {
+		t.Errorf("docs/staging.md does not show:\n%s", settings)
+	}
+	out := mustRun(t, "", "validate", "-f", examples+"/agent.yaml", "-f", examples+"/csi.yaml", "-f", examples+"/production/config.yaml")
+	if want := "Valid: default/agent, default/csi\n"; out != want {
+		t.Errorf("validate said %q", out)
+	}
+}
+
 func TestEveryReasonHasAdviceHereAndInTheManual(t *testing.T) {
 	manual, err := os.ReadFile("../../../../docs/monitoring.md")
 	if err != nil {
