@@ -88,12 +88,14 @@ func (c *chance) silenceMonitor() {
 // helpSteps does what a step asks a person to do, and reports whether it asked for anything.
 func (c *chance) helpSteps(set *daemonSet) bool {
 	phase, message := c.phase(set)
-	dead := find(c.nodes, func(n *node) bool { return n.dead && strings.Contains(message, " "+n.Name+" (NodeDied") })
+	lost := find(c.nodes, func(n *node) bool {
+		return n.dead && strings.Contains(message, " "+n.Name+" (NodeDied") || n.stuck && strings.Contains(message, " "+n.Name+" (OldPodStopping")
+	})
 	switch {
 	case phase == plan.PhaseApproval:
 		c.command(set, plan.Approve, "")
-	case phase == plan.PhaseStalled && strings.Contains(message, "most of the step's nodes died") && dead != nil:
-		c.command(set, plan.Skip, dead.Name)
+	case phase == plan.PhaseStalled && strings.Contains(message, "most of the step's nodes") && lost != nil:
+		c.command(set, plan.Skip, lost.Name)
 	case phase == plan.PhaseStalled && strings.Contains(message, "skip all steps") && c.stormy:
 		c.command(set, plan.Promote, "")
 	default:

@@ -113,7 +113,7 @@ func (w *world) surelyServes(set *daemonSet, n *node, wanted string) bool {
 	settled := !n.dead && w.takes(n, set.manifest) && !(w.jittery && w.lasts(n.changedAt.Add(reaction))) && !set.skipped.Has(n.Name)
 	stopping := slices.ContainsFunc(set.pods[n.Name], func(p *pod) bool { return p.DeletionTimestamp != nil })
 	return settled && !stopping && slices.ContainsFunc(set.pods[n.Name], func(p *pod) bool {
-		return p.serving() && image(p.Pod) == wanted && p.flaw() != noDriver && p.born.After(set.settings[len(set.settings)-1].from)
+		return p.serving() && p.showsOrigin() && image(p.Pod) == wanted && p.flaw() != noDriver && p.born.After(set.settings[len(set.settings)-1].from)
 	})
 }
 

@@ -127,7 +127,7 @@ func (p *planner) stall(f *fleet, waitingFor Wait) (why string, stalled bool) {
 	case waitingFor == WaitsForNodes:
 		return "", true
 	case f.step != nil && f.step.tooDoubtful() && !f.step.lacksNodes() && !slices.ContainsFunc(f.step.nodes, p.awaited):
-		return "; most of the step's nodes died or could not pull the images, and `rollout skip NODE` goes on without one", true
+		return "; most of the step's nodes have died, are stuck or cannot pull the images, and `rollout skip NODE` goes on without one", true
 	}
 	return p.nothingMoves(f)
 }

@@ -68,11 +68,11 @@ func (p *planner) assessStep(f *fleet) *step {
 	return s
 }
 
-// doubtful reports whether the node is set aside for a cause that may be the release, or may
-// meet every node: it died after its update, or the registry does not give it the images.
+// doubtful reports whether the node is set aside for a cause that may be the release, or may meet
+// every node: it has died or got stuck in its update, or the registry does not give it the images.
 func (p *planner) doubtful(n *nodeState) bool {
 	noImages := n.note.Reason == Reason(view.PullFailed) || n.note.Reason == ReasonPullDenied
-	return n.progress == setAside && (n.Node.Dead && n.cost != free || noImages)
+	return n.progress == setAside && (n.cost != free || noImages)
 }
 
 // usableInStep reports whether a step that selects the node has anything to do or to wait for there.
