@@ -137,7 +137,7 @@ func (s setting) checkWithoutCanary(r *Rollout, setHere func(name string) bool) 
 	if setHere("canarySelector") && !r.Staged().CanarySelector.IsZero() {
 		s.child("canarySelector", nil).refuse("with canaryNodes: 0 there is no canary to select", "remove one of the two")
 	}
-	if setHere("checks") && len(r.Staged().Checks) > 0 && len(r.Staged().Steps) == 0 {
+	if setHere("checks") && r.SkipsChecks() {
 		s.child("checks", nil).refuse("with canaryNodes: 0 and no steps, the checks would never be asked", "add a step, or allow a canary")
 	}
 }

@@ -25,6 +25,11 @@ var defaultStaging = Staging{CanaryPer: []string{corev1.LabelArchStable}}
 // Staged returns the staging settings, or their defaults. The caller must not change them.
 func (r Rollout) Staged() *Staging { return cmp.Or(r.Staging, &defaultStaging) }
 
+// SkipsChecks reports whether there are checks, and neither a canary nor a step in which to ask them.
+func (r Rollout) SkipsChecks() bool {
+	return len(r.Staged().Checks) > 0 && len(r.Staged().Steps) == 0 && isZero(&r.CanaryNodes)
+}
+
 func (s *Staging) isDefault() bool {
 	return s.CanarySelector.IsZero() && slices.Equal(s.CanaryPer, defaultStaging.CanaryPer) && len(s.Steps)+len(s.Checks)+len(s.Windows) == 0
 }

@@ -57,6 +57,8 @@ func (k *recordKeeper) announceSteps(ctx context.Context, revision plan.Revision
 		tell("StepStarted", "Revision %s goes to step %s: %s", revision, name, now.Current.About)
 	case before.SoakSince.IsZero() && !now.SoakSince.IsZero():
 		tell("StepReached", "Revision %s is available on the nodes of step %s", revision, name)
+	case !before.AwaitsApproval() && now.AwaitsApproval() && !now.EmptySince.IsZero():
+		tell("ApprovalNeeded", "Revision %s has no usable node left in step %s, and waits for `rollout approve`", revision, name)
 	case !before.AwaitsApproval() && now.AwaitsApproval():
 		tell("ApprovalNeeded", "Revision %s has passed step %s, and waits for `rollout approve`", revision, name)
 	case before.ApprovedAt.IsZero() && !now.ApprovedAt.IsZero():

@@ -121,7 +121,7 @@ func (r *Reader) Basis(gate config.Gate, entry config.DaemonSet, record plan.Rec
 	snapshot := plan.Snapshot{
 		Gate: gate, Rollout: entry.Rollout, Strategy: entry.Manifest.Spec.UpdateStrategy,
 		MinReady: time.Duration(entry.Manifest.Spec.MinReadySeconds) * time.Second,
-		Builtin:  true, Record: record, History: history,
+		Builtin:  true, Record: record, TemplateWaits: AwaitsRollback(record, entry), History: history,
 		Stored: plan.Stored{
 			Name: live.Name, UID: live.UID, Created: live.CreationTimestamp.Time, Selector: selectorOf(live),
 			Constraints: scheduling.For(&live.Spec.Template.Spec),

@@ -25,6 +25,8 @@ type recordKeeper struct {
 	// source is the hash of manifest, which is kept so that it is computed once.
 	manifest *appsv1.DaemonSet
 	source   string
+	// noRollbackIn is the attempt in which the last whole plan found no rollback under way, or zero.
+	noRollbackIn time.Time
 }
 
 // Records reads the records of a state. One that cannot be read is left out, so
@@ -84,6 +86,14 @@ func (k *recordKeeper) adopt(ctx context.Context, entry config.DaemonSet) error 
 	record := plan.NewRecord(revision, time.Now())
 	record.Source = Source(entry.Manifest)
 	return k.save(ctx, record)
+}
+
+// resolveInTurn is resolve, unless the template has to wait for a rollback.
+func (k *recordKeeper) resolveInTurn(ctx context.Context, entry config.DaemonSet) error {
+	if record, _ := k.get(); AwaitsRollback(record, entry) && !k.noRollbackIn.Equal(record.Since) {
+		return nil
+	}
+	return k.resolve(ctx, entry)
 }
 
 // resolve makes the manifest's template the desired revision, if it has changed.

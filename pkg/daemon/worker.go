@@ -115,7 +115,7 @@ func (w *worker) setBase(base *plan.Snapshot) {
 // needsReplan reports whether more has changed than the DaemonSet's counts.
 func needsReplan(a, b *plan.Snapshot) bool {
 	return a.Builtin != b.Builtin || a.Rollout != b.Rollout || a.Gate.Taint != b.Gate.Taint || a.Gate.Placement != b.Gate.Placement ||
-		a.Record.Desired != b.Record.Desired || a.Stored.UID != b.Stored.UID || a.Stored.Generation != b.Stored.Generation ||
+		a.Record.Desired != b.Record.Desired || a.TemplateWaits != b.TemplateWaits || a.Stored.UID != b.Stored.UID || a.Stored.Generation != b.Stored.Generation ||
 		a.Stored.Hash != b.Stored.Hash || a.Stored.Paused != b.Stored.Paused || a.Stored.Request != b.Stored.Request
 }
 
@@ -176,6 +176,7 @@ func (w *worker) syncWhole(ctx context.Context) []plan.Question {
 		return nil
 	}
 	w.owner.requestSeen()
+	w.owner.rollbackSeen(&snapshot, decided.RollsBack)
 	w.wantWhole(w.status.write(ctx, &snapshot, decided.Report), true)
 	if !snapshot.Builtin {
 		w.wantWhole(w.owner.history.prune(ctx, snapshot.Sites), true)

@@ -15,6 +15,7 @@ import (
 	"testing"
 	"time"
 
+	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
@@ -99,6 +100,29 @@ func TestZoneByZoneWithApprovals(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestAFixWaitsForTheRollbackBeforeIt(t *testing.T) {
+	const settings = "rollout: {steps: [{nodes: 100%, approve: true}]}"
+	e := beside(t)
+	e.AddNodes("node", 3)
+	e.roll(settings, agent("1"))
+	e.Configure(settings, agent("2"))
+	e.condition(daemon.RolledOut, "False AwaitingApproval")
+
+	// A long minReadySeconds holds the rollback at its first node.
+	slow := func(ds *appsv1.DaemonSet) { ds.Spec.MinReadySeconds = 3600 }
+	e.Configure(settings, agent("2", slow))
+	e.condition(daemon.RolledOut, "False AwaitingApproval", "available on 0 of 3")
+	e.cli("rollout", "abort")
+	e.Configure(settings, agent("3", slow))
+	e.condition(daemon.RolledOut, "False RollingBack", "new template waits for this rollback")
+	e.fails("waits for a rollback", "rollout", "promote")
+	e.fails("waiting for a rollback", "rollout", "status", "--timeout", "1s")
+	e.restart()
+	e.Configure(settings, agent("3"))
+	e.Eventually(e.has("agent", census{"agent:3": 3}))
+	e.condition(daemon.RolledOut, "False AwaitingApproval")
 }
 
 func TestARealPrometheusPassesOneReleaseAndStopsAnother(t *testing.T) {

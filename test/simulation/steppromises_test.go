@@ -12,7 +12,6 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
-	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon/plan"
@@ -22,7 +21,7 @@ import (
 type stepEvidence struct {
 	name                 string // of the step that was started last; empty during the canary
 	startedAt, reachedAt time.Time
-	passed               bool
+	passed, retried      bool
 	// approved are the steps that the user has approved, and finished those that have passed.
 	approved, finished []string
 	// passAskedAt is when the monitor was last asked a question that it passed.
@@ -47,7 +46,7 @@ func (s *daemonSet) inStep(n *node) bool {
 func (w *world) checkTurn(set *daemonSet, object *corev1.Pod, label string) {
 	n, wanted := w.node(nodeOf(object)), image(object)
 	// A node that has had the image is being finished or judged. Under a full quota the pod comes after its turn.
-	if n == nil || set.brought.Has(n.Name+" "+wanted) || set.quota.wasSet || set.steps.edited {
+	if n == nil || set.brought.Has(n.Name+" "+wanted) || set.quota.wasSet {
 		return
 	}
 	if !isPuller(object) {
@@ -60,7 +59,7 @@ func (w *world) checkTurn(set *daemonSet, object *corev1.Pod, label string) {
 	case !isNewest || set.commands.Has(plan.Undo) || w.lasts(w.disturbedAt.Add(reaction)) && w.jittery:
 	case !w.might(set, func(s settings) bool { return s.inWindow(time.Now()) || s.inWindow(lag) }):
 		w.breaks("Windows", "%s is created while the windows are closed", label)
-	case set.wasStored.Has(wanted) || w.lasts(set.attemptAt.Add(reaction)) && w.jittery:
+	case set.steps.edited || set.wasStored.Has(wanted) || w.lasts(set.attemptAt.Add(reaction)) && w.jittery:
 	case set.steps.name == "":
 		w.checkCanaryTurn(set, n, wanted, label)
 	case !set.inStep(n) && !w.lasts(set.steps.startedAt.Add(reaction)) || !set.inStep(n) && !w.jittery:
@@ -68,6 +67,18 @@ func (w *world) checkTurn(set *daemonSet, object *corev1.Pod, label string) {
 	default:
 		step, _ := set.current()
 		w.checkCount(set, wanted, label, step.Nodes, set.inStep, 0)
+		w.checkSpread(set, n, wanted, label)
+	}
+}
+
+// checkSpread is for a node with no working pod. In an outage it gets no place in a step that failing pods of the image have filled.
+func (w *world) checkSpread(set *daemonSet, n *node, wanted, label string) {
+	step, _ := set.current()
+	allowed, _ := intstr.GetScaledValueFromIntOrPercent(&step.Nodes, count(w.nodes, set.inStep), true)
+	have := count(w.nodes, func(other *node) bool { return set.inStep(other) && w.surelyHas(set, other, wanted) != nil })
+	longFailing := !w.lasts(set.attemptAt.Add(time.Minute)) && !slices.ContainsFunc(set.pods[n.Name], (*pod).serving)
+	if longFailing && have > allowed && w.lasts(w.faults.outage) && !w.lasts(w.nodeLeftAt.Add(reaction)) {
+		w.breaks("Steps", "%s is created in step %q, which allows %d nodes and has reached %d", label, set.steps.name, allowed, have)
 	}
 }
 
@@ -108,13 +119,22 @@ func (w *world) checkCount(set *daemonSet, wanted, label string, amount intstr.I
 	}
 }
 
-// surelyServes reports whether the controller cannot but count the node as one that has the image.
-func (w *world) surelyServes(set *daemonSet, n *node, wanted string) bool {
-	settled := !n.dead && w.takes(n, set.manifest) && !(w.jittery && w.lasts(n.changedAt.Add(reaction))) && !set.skipped.Has(n.Name)
+// surelyHas returns the node's pod of the image, if the controller cannot but know it as one that this release brought.
+func (w *world) surelyHas(set *daemonSet, n *node, wanted string) *pod {
+	justChanged := w.jittery && w.lasts(n.changedAt.Add(reaction))
 	stopping := slices.ContainsFunc(set.pods[n.Name], func(p *pod) bool { return p.DeletionTimestamp != nil })
-	return settled && !stopping && slices.ContainsFunc(set.pods[n.Name], func(p *pod) bool {
-		return p.serving() && p.showsOrigin() && image(p.Pod) == wanted && p.flaw() != noDriver && p.born.After(set.settings[len(set.settings)-1].from)
+	if n.dead || !w.takes(n, set.manifest) || justChanged || set.skipped.Has(n.Name) || stopping {
+		return nil
+	}
+	return find(set.pods[n.Name], func(p *pod) bool {
+		return p.showsOrigin() && image(p.Pod) == wanted && p.born.After(set.settings[len(set.settings)-1].from)
 	})
+}
+
+// surelyServes reports whether the controller cannot but count the node as one where the image works.
+func (w *world) surelyServes(set *daemonSet, n *node, wanted string) bool {
+	p := w.surelyHas(set, n, wanted)
+	return p != nil && p.serving() && p.flaw() != noDriver
 }
 
 var stepInEvent = regexp.MustCompile(`step ([^\s:,]+)`)
@@ -124,7 +144,7 @@ func (w *world) checkStepEvent(set *daemonSet, e told) {
 	s := &set.steps
 	switch {
 	case e.reason == string(plan.Started) && strings.Contains(e.message, "by rollout retry") && s.name != "":
-		s.reachedAt, s.passed = time.Time{}, true
+		s.reachedAt, s.retried = time.Time{}, true
 	case e.reason == string(plan.Started) || e.reason == string(plan.RolledBack):
 		*s = stepEvidence{edited: s.edited && w.lasts(set.settings[len(set.settings)-1].from.Add(reaction))}
 	case s.edited:
@@ -136,9 +156,11 @@ func (w *world) checkStepEvent(set *daemonSet, e told) {
 		if name != s.name {
 			w.checkStepIsOver(set)
 		}
-		s.name, s.startedAt, s.reachedAt, s.passed = name, time.Now(), time.Time{}, false
+		s.name, s.startedAt, s.reachedAt, s.passed, s.retried = name, time.Now(), time.Time{}, false, false
 	case e.reason == "StepReached":
 		s.reachedAt = time.Now()
+	case e.reason == "ApprovalNeeded" && strings.Contains(e.message, "no usable node left"):
+		s.passed = true
 	case e.reason == "StepPassed" || e.reason == "ApprovalNeeded":
 		w.checkStepPasses(set)
 	case e.reason == string(plan.Promoted):
@@ -171,13 +193,18 @@ func (w *world) stepHasPods(set *daemonSet) bool {
 	return slices.ContainsFunc(w.nodes, func(n *node) bool { return set.inStep(n) && w.surelyServes(set, n, set.image) })
 }
 
-// checkStepIsOver is for the step that another follows. One with no node left may just give way.
+// checkStepIsOver is for the step that another follows. One with no node left need not pass, but takes its time.
 func (w *world) checkStepIsOver(set *daemonSet) {
 	s := &set.steps
-	if s.name == "" || !w.stepHasPods(set) {
+	if s.name == "" || s.retried {
 		return
 	}
-	if step, _ := set.current(); !s.passed || step.Approve && !sets.New(s.approved...).Has(s.name) {
-		w.breaks("Steps", "the release goes on, and step %s has not passed or is not approved", s.name)
+	switch step, _ := set.current(); {
+	case !s.passed && w.stepHasPods(set):
+		w.breaks("Steps", "the release goes on, and step %s has not passed", s.name)
+	case w.lasts(s.startedAt.Add(step.Soak.Duration)):
+		w.breaks("Steps", "the release goes on, and step %s has not lasted for its soak", s.name)
+	case step.Approve && !slices.Contains(s.approved, s.name):
+		w.breaks("Steps", "the release goes on, and step %s is not approved", s.name)
 	}
 }

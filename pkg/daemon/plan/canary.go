@@ -123,7 +123,7 @@ func (p *planner) needsNoTrial(f *fleet) string {
 		return "it is the previous revision"
 	case p.previous == nil:
 		return "it only adds tolerations"
-	case !slices.ContainsFunc(f.nodes, hasOrHadPod):
+	case p.inCanary() && !slices.ContainsFunc(f.nodes, hasOrHadPod):
 		return "no pod is running"
 	default:
 		return ""

@@ -52,14 +52,14 @@ func Foresee(snapshot Snapshot) Forecast {
 	}
 	keys := stepKeys(p.staging.Steps)
 	for i, spec := range p.staging.Steps {
-		values := valuesOf(spec, c.nodes)
+		usable, all := nodesByValue(spec, c.nodes), nodesByValue(spec, f.nodes)
+		values := valuesOf(usable)
 		if len(values) == 0 {
 			values = []string{""}
 		}
 		for _, value := range values {
-			inStep := func(n *nodeState) bool { return selects(spec, value, n) }
-			named, selected := p.nameStep(i, StepID{keys[i], value}), filter(c.nodes, inStep)
-			updated := c.reach(selected, scale(&spec.Nodes, count(f.nodes, inStep), true))
+			named, selected := p.nameStep(i, StepID{keys[i], value}), usable[value]
+			updated := c.reach(selected, scale(&spec.Nodes, len(all[value]), true))
 			c.add(ForecastStep{Name: named.Name, About: named.About, Nodes: updated, Selected: len(selected), Soak: spec.Soak.Duration, Approve: spec.Approve}, c.rounds(updated))
 		}
 	}
@@ -72,7 +72,7 @@ func Foresee(snapshot Snapshot) Forecast {
 func (c *forecaster) addCanary(desired int) {
 	choices := filter(c.nodes, func(n *nodeState) bool { return c.staging.CanarySelector.Matches(n.Node.Labels) })
 	if steps := c.staging.Steps; len(steps) > 0 && c.staging.CanarySelector.IsZero() {
-		if values := valuesOf(steps[0], choices); len(values) > 0 {
+		if values := valuesOf(nodesByValue(steps[0], choices)); len(values) > 0 {
 			inFirst := func(n *nodeState) bool { return selects(steps[0], values[0], n) }
 			choices = slices.Concat(filter(choices, inFirst), slices.DeleteFunc(slices.Clone(choices), inFirst))
 		}

@@ -13,7 +13,7 @@ import (
 func (r Record) abandon(revision *Revision) Record {
 	const kept = 10
 	others := slices.DeleteFunc(slices.Clone(r.Abandoned), func(id RevisionID) bool { return id == revision.ID })
-	r.Abandoned = append(others[max(0, len(others)-kept+1):], revision.ID)
+	r.Abandoned = slices.Concat(others[max(0, len(others)-kept+1):], []RevisionID{revision.ID})
 	return r
 }
 
@@ -33,20 +33,34 @@ func (p *planner) abandoned(n *nodeState) bool {
 // goesBack reports whether replacing the node's pod is part of a rollback.
 func (p *planner) goesBack(n *nodeState) bool { return p.candidate == nil && p.abandoned(n) }
 
+// MayRollBack reports whether the record is that of a rollback which has not settled.
+func (r Record) MayRollBack() bool { return r.stage() == stageRolling && len(r.Abandoned) > 0 }
+
+// rollsBack reports whether a rollback has nodes left to take back, and is free to do so.
+func (p *planner) rollsBack(f *fleet) bool {
+	isLeft := func(n *nodeState) bool { return p.awaited(n) && p.goesBack(n) }
+	if !p.Record.MayRollBack() || p.Record.Paused || !slices.ContainsFunc(f.nodes, isLeft) {
+		return false
+	}
+	_, stalled := p.stall(f, WaitsForPods)
+	return !stalled
+}
+
 // inTime reports whether the windows let the node's pod be replaced now.
 func (p *planner) inTime(n *nodeState) bool { return p.inWindow || p.goesBack(n) }
 
 // brokenByAbandoned reports whether an earlier candidate has left the node broken, where the proven revision should work.
-func (p *planner) brokenByAbandoned(n *nodeState) bool {
+// That is not known while the proven revision's own pods fail, as in an outage.
+func (p *planner) brokenByAbandoned(n *nodeState, f *fleet) bool {
 	provenFailsHere := n.origin != nil && n.origin.Kept
-	return n.isOutdated() && p.abandoned(n) && p.broken(n) && p.mayTry(n) && !provenFailsHere
+	return f.previousWorks && n.isOutdated() && p.abandoned(n) && p.broken(n) && p.mayTry(n) && !provenFailsHere
 }
 
 // clearAbandoned deletes the pods of such nodes if they have not got the candidate, as
 // their turn may be days away. Like any empty node, they then get the proven revision.
 func (p *planner) clearAbandoned(f *fleet) {
-	for _, n := range filter(f.nodes, p.brokenByAbandoned) {
-		if p.Stored.Observed && p.mayTouch(n) {
+	for _, n := range f.nodes {
+		if p.brokenByAbandoned(n, f) && p.Stored.Observed && p.mayTouch(n) {
 			p.start(n, Drop, "its release is over, and the pod does not work", removeFailing(n.pod))
 		}
 	}

@@ -46,6 +46,8 @@ type Plan struct {
 	Memos map[string]Memo
 	// Next is when time alone changes the plan. It is zero if it never does.
 	Next time.Time
+	// RollsBack is set, for a whole snapshot, while a rollback is under way that a new template would cut short.
+	RollsBack bool
 	// Report is set for a whole snapshot.
 	Report Report
 }
@@ -140,7 +142,7 @@ func Decide(snapshot Snapshot) Plan {
 		if change := p.staging.Windows.NextChange(p.Now); !change.IsZero() {
 			p.timers.wakeAt(change)
 		}
-		plan.Report = p.report(f)
+		plan.Report, plan.RollsBack = p.report(f), p.rollsBack(f)
 	}
 	for _, n := range nodes {
 		if n.memo != n.Memo {

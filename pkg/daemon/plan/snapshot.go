@@ -26,7 +26,9 @@ type Snapshot struct {
 	Builtin bool
 
 	Record Record
-	Stored Stored
+	// TemplateWaits is set while the ConfigMap has a template that the record is to take after its rollback.
+	TemplateWaits bool
+	Stored        Stored
 	// History is the DaemonSet's ControllerRevisions, by their hash label.
 	History map[string]*Revision
 

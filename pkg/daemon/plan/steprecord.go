@@ -42,6 +42,8 @@ type Steps struct {
 	SoakSince time.Time `json:"soakSince,omitzero"`
 	// SoakEnds is stored only for the subcommands to show, and for the canary too.
 	SoakEnds time.Time `json:"soakEnds,omitzero"`
+	// EmptySince is when it lost its last usable node, having begun. It lasts until the next soak.
+	EmptySince time.Time `json:"emptySince,omitzero"`
 	// PassedAt and ApprovedAt are set only for a step that needs an approval.
 	PassedAt   time.Time `json:"passedAt,omitzero"`
 	ApprovedAt time.Time `json:"approvedAt,omitzero"`
@@ -72,13 +74,18 @@ func (s Steps) finish() Steps {
 	return s
 }
 
-// stepKeys has the key of each step. Steps that select the same nodes are told apart by their order.
+// stepKeys has the key of each step. Steps that select the same nodes are told apart by their order. Their
+// number is part of the key too, so that none passes for done when an earlier one is removed.
 func stepKeys(steps []config.Step) []string {
-	keys, seen := make([]string, len(steps)), map[string]int{}
+	selections, total := make([]string, len(steps)), map[string]int{}
 	for i, step := range steps {
-		selection := fmt.Sprintf("%s;%s;%s", &step.Nodes, step.Selector, step.By)
+		selections[i] = fmt.Sprintf("%s;%s;%s", &step.Nodes, step.Selector, step.By)
+		total[selections[i]]++
+	}
+	keys, seen := make([]string, len(steps)), map[string]int{}
+	for i, selection := range selections {
 		seen[selection]++
-		keys[i] = fmt.Sprintf("%s;%d", selection, seen[selection])
+		keys[i] = fmt.Sprintf("%s;%d/%d", selection, seen[selection], total[selection])
 	}
 	return keys
 }

@@ -10,8 +10,6 @@ import (
 	"slices"
 	"time"
 
-	"k8s.io/apimachinery/pkg/util/sets"
-
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
 )
@@ -26,6 +24,8 @@ type step struct {
 	selected, members []*nodeState
 	// asked is how many members its settings ask for. The candidate works on some, and others are doubtful.
 	asked, working, doubtful int
+	// givesWayAt is set while it has lost its nodes, and another value of its `by` is to follow.
+	givesWayAt time.Time
 }
 
 // valueOf is the node's value for a step's `by`, or empty if the step has none.
@@ -55,7 +55,7 @@ func (p *planner) assessStep(f *fleet) *step {
 	s.members = filter(s.selected, isMember)
 	s.nodes, s.asked = filter(s.members, p.onTrial), scale(&s.Nodes, len(s.members), true)
 	s.working, s.doubtful = count(s.nodes, (*nodeState).isUpdated), count(s.members, p.doubtful)
-	s.choices = filter(p.queue(f), func(n *nodeState) bool { return isMember(n) && p.mayTry(n) })
+	s.choices = p.fitting(f, s, filter(p.queue(f), func(n *nodeState) bool { return isMember(n) && p.mayTry(n) }))
 
 	// A node that is set aside leaves its place to another. If there is none, the step makes do with fewer.
 	s.wanted = min(s.asked, len(s.nodes)+count(s.choices, (*nodeState).isOutdated)+count(s.members, p.soonOutdated))
@@ -63,9 +63,41 @@ func (p *planner) assessStep(f *fleet) *step {
 		s.more = s.asked - len(s.nodes)
 	}
 	if !at.SoakSince.IsZero() {
-		s.soakEnd = at.SoakSince.Add(s.Soak.Duration)
+		s.soakEnd = view.Latest(at.SoakSince, halfUpdatedAt(s.nodes)).Add(s.Soak.Duration)
+	}
+	if !at.EmptySince.IsZero() && p.givesWay(f, s) {
+		s.givesWayAt = at.EmptySince.Add(s.Soak.Duration)
 	}
 	return s
+}
+
+// fitting cuts a step's choices. A node that is set aside with a failing pod of the candidate leaves its
+// place only to one whose pod works. Otherwise an outage would take the candidate to one node after another.
+func (p *planner) fitting(f *fleet, s *step, choices []*nodeState) []*nodeState {
+	failing := count(s.members, func(n *nodeState) bool { return n.progress == setAside && !n.Node.Dead && p.runs(n.newest(), p.target) })
+	if failing == 0 {
+		return choices
+	}
+	room := s.asked - len(s.nodes) - failing
+	// A step cannot pass with no node, so it goes on looking for one that the candidate mends.
+	if outage := f.mostlyBroken && !f.candidateMends; len(s.nodes) == 0 && !outage {
+		room = max(room, 1)
+	}
+	first := firstOf(choices, room)
+	return slices.Concat(first, filter(choices[len(first):], p.usableAsCanary))
+}
+
+// halfUpdatedAt is since when half of the updated nodes have had their pod. A soak from before then was one of other pods.
+func halfUpdatedAt(nodes []*nodeState) time.Time {
+	var created []time.Time
+	for _, n := range filter(nodes, (*nodeState).isUpdated) {
+		created = append(created, n.pod.CreationTimestamp.Time)
+	}
+	if len(created) == 0 {
+		return time.Time{}
+	}
+	slices.SortFunc(created, time.Time.Compare)
+	return created[(len(created)-1)/2]
 }
 
 // doubtful reports whether the node is set aside for a cause that may be the release, or may meet
@@ -119,10 +151,13 @@ func (p *planner) endStep(f *fleet) *Record {
 			return nil
 		}
 		at.Began = p.Now
+	// Nodes that are down soak nothing.
+	case s.tooDoubtful() && !at.SoakSince.IsZero():
+		at.SoakSince = time.Time{}
 	case !p.reached(s):
 		return nil
 	case at.SoakSince.IsZero():
-		at.SoakSince, at.SoakEnds = p.Now, p.Now.Add(s.Soak.Duration)
+		at.SoakSince, at.SoakEnds, at.EmptySince = p.Now, p.Now.Add(s.Soak.Duration), time.Time{}
 	case !p.soakIsOver(&s.trial) || !p.checksPass(&s.trial) || p.verdictsUnderWay(f, s.soakEnd):
 		return nil
 	case s.Approve:
@@ -131,80 +166,4 @@ func (p *planner) endStep(f *fleet) *Record {
 		return p.finishStep(f)
 	}
 	return &r
-}
-
-const lastStepPassed = "its last step passed"
-
-func (p *planner) finishStep(f *fleet) *Record {
-	r := p.Record
-	r.Steps = r.Steps.finish()
-	return p.goOn(f, r, f.step.index, lastStepPassed)
-}
-
-// leaveEditedStep goes on with the first step that is not done, once no node is half replaced.
-func (p *planner) leaveEditedStep(f *fleet) *Record {
-	if slices.ContainsFunc(f.nodes, func(n *nodeState) bool { return p.onTrial(n) && p.awaited(n) }) {
-		return nil
-	}
-	return p.goOn(f, p.Record, 0, "it has passed every step that is left in the ConfigMap")
-}
-
-// leaveEmptyStep is for a step with no usable member. That never passes. It begins again for
-// nodes that have joined since, and gives way if it is one value of a `by` that has others.
-func (p *planner) leaveEmptyStep(f *fleet) *Record {
-	r := p.Record
-	if slices.ContainsFunc(f.step.selected, p.usableInStep) {
-		r.Steps = r.Steps.enter(r.Steps.Current)
-		return &r
-	}
-	if next, exists := p.nextStep(f, r.Steps, f.step.index); exists && next.StepID == r.Steps.Current.StepID {
-		return nil
-	}
-	return p.goOn(f, r, f.step.index, lastStepPassed)
-}
-
-// goOn enters the next step, looking from an index. If there is none, it promotes the candidate.
-func (p *planner) goOn(f *fleet, r Record, from int, whyPromoted string) *Record {
-	next, exists := p.nextStep(f, r.Steps, from)
-	if !exists {
-		return new(p.promote(r, whyPromoted))
-	}
-	r.Steps = r.Steps.enter(next)
-	return &r
-}
-
-// nextStep is the first step that is not done, looking from an index.
-func (p *planner) nextStep(f *fleet, steps Steps, from int) (next NamedStep, exists bool) {
-	done, begun := sets.New[StepID](), sets.New[string]()
-	for _, step := range steps.Done {
-		done.Insert(step.StepID)
-		begun.Insert(step.Key)
-	}
-	keys := stepKeys(p.staging.Steps)
-	for i := from; i < len(keys); i++ {
-		for _, value := range valuesOf(p.staging.Steps[i], filter(f.nodes, p.usableInStep)) {
-			if id := (StepID{keys[i], value}); !done.Has(id) {
-				return p.nameStep(i, id), true
-			}
-		}
-		// It has no usable node, and waits for one.
-		if !begun.Has(keys[i]) {
-			return p.nameStep(i, StepID{Key: keys[i]}), true
-		}
-	}
-	return NamedStep{}, false
-}
-
-// valuesOf lists a step's values among some nodes, in the order in which they get their turn.
-func valuesOf(spec config.Step, nodes []*nodeState) []string {
-	values := sets.New[string]()
-	for _, n := range nodes {
-		if value := valueOf(spec, n); selects(spec, value, n) {
-			values.Insert(value)
-		}
-	}
-	if values.Has(unlabelled) {
-		return append(sets.List(values.Delete(unlabelled)), unlabelled)
-	}
-	return sets.List(values)
 }

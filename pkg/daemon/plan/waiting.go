@@ -133,6 +133,9 @@ func (p *planner) waitRemark(f *fleet, r *Report) string {
 	case WaitsForChecks:
 		parts = append(parts, "each check must pass once more")
 	case WaitsForApproval:
+		if !p.Record.Steps.EmptySince.IsZero() {
+			parts = append(parts, "it lost its nodes before it had passed")
+		}
 		parts = append(parts, fmt.Sprintf("waiting for `rollout approve %s --revision %s --step %s`", p.Stored.Name, r.Revision, r.Step.Name))
 	case WaitsForWindow:
 		parts = append(parts, "waiting for the window that opens at "+timeText(r.WindowOpens))
@@ -146,6 +149,9 @@ func (p *planner) waitRemark(f *fleet, r *Report) string {
 			parts = append(parts, check.String())
 		}
 	}
+	if p.TemplateWaits && p.rollsBack(f) {
+		parts = append(parts, "the ConfigMap's new template waits for this rollback")
+	}
 	if parts == nil {
 		return ""
 	}
@@ -154,10 +160,14 @@ func (p *planner) waitRemark(f *fleet, r *Report) string {
 
 func emptyStepMessage(s *step) string {
 	const advice = "; change the step, or skip all steps with `rollout promote`"
-	if len(s.selected) == 0 && s.By == "" {
+	switch {
+	case !s.givesWayAt.IsZero():
+		return "it has no usable node left, and waits for one until " + timeText(s.givesWayAt)
+	case len(s.selected) == 0 && s.By == "":
 		return "no node matches the step" + advice
+	default:
+		return "no node that the step selects can take it" + advice
 	}
-	return "no node that the step selects can take it" + advice
 }
 
 func timeText(t time.Time) string { return t.UTC().Format(time.RFC3339) }

@@ -151,6 +151,21 @@ func TestValidateWarnsOfSettingsThatOpenNoNode(t *testing.T) {
 	}
 }
 
+func TestValidateWarnsOfChecksThatAreNeverAsked(t *testing.T) {
+	const manifest = `{apiVersion: apps/v1, kind: DaemonSet, metadata: {name: agent}, spec: {selector: {matchLabels: {app: agent}},
+  template: {metadata: {labels: {app: agent}}, spec: {priorityClassName: high, containers: [{name: c, image: i}]}}}}`
+	for override, warned := range map[string]bool{"canaryNodes: 0": true, "canaryNodes: 0, checks: []": false, "canaryNodes: 0, steps: [{nodes: 1}]": false} {
+		settings := filepath.Join(t.TempDir(), config.SettingsKey)
+		content := fmt.Sprintf("{rollout: {checks: [{name: c, http: {url: 'http://m'}}]}, daemonSets: {agent: {rollout: {%s}}}}", override)
+		if err := os.WriteFile(settings, []byte(content), 0o600); err != nil {
+			t.Fatal(err)
+		}
+		if out := mustRun(t, manifest, "validate", "-f", "-", "-f", settings); strings.Contains(out, "its checks are never asked") != warned {
+			t.Errorf("%s: want a warning: %t, got:\n%s", override, warned, out)
+		}
+	}
+}
+
 func TestTheManualsMixedFleetIsValid(t *testing.T) {
 	manual, err := os.ReadFile("../../../../docs/gate.md")
 	if err != nil {

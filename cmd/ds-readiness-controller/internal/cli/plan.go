@@ -221,6 +221,8 @@ func (s *session) change(ctx context.Context, inst installation, in *config.Inpu
 	switch {
 	case record.Failure != nil:
 		c.Waits = "this template was rejected, and is not tried again until it changes or you run `rollout retry`: " + record.Failure.Message
+	case daemon.AwaitsRollback(before, entry):
+		c.Waits = "the rollout waits for the rollback that is under way"
 	case report.Phase == plan.PhaseWaiting && c.Restarts+len(c.Dropped) > 0:
 		c.Waits = report.Message
 	case c.Restarts > 0 && (entry.Rollout.Paused || record.Paused):

@@ -191,6 +191,8 @@ func (i installation) standing(entry config.DaemonSet, live *appsv1.DaemonSet) s
 		st.Message = "blocked: " + i.Blocked[entry.Key()]
 	case live != nil && live.Annotations[names.Released] == string(i.Accepted.UID):
 		st.Failed, st.Message = true, "it has been released; to hand it to the controller again, remove its annotation "+names.Released
+	case recorded && live != nil && daemon.AwaitsRollback(record, entry):
+		st.Message = "waiting for a rollback: " + view.Line(daemon.Condition(live, daemon.RolledOut).Message)
 	case !recorded || live == nil || record.Source != daemon.Source(entry.Manifest) || live.Annotations[names.Request] != "":
 	case record.Failure != nil:
 		st.Failed, st.Message = true, "the rollout failed: "+record.Failure.Message

@@ -195,10 +195,14 @@ func (s *session) send(ctx context.Context, named []string, c command) ([]config
 	}
 	var keys []config.Key
 	requests := map[config.Key]plan.Request{}
-	for _, key := range keysOf(picked) {
+	for _, entry := range picked {
+		key := entry.Key()
 		record, recorded := inst.Records[key]
 		managed := recorded && record.Released == ""
 		switch {
+		// The request would be about the template that is being taken back.
+		case managed && (c.verb == plan.Promote || c.verb == plan.Retry) && daemon.AwaitsRollback(record, entry):
+			return nil, fmt.Errorf("the new template of %s waits for a rollback; to start it now, run `rollout pause` and `rollout resume`", key)
 		case managed && c.revision(record, len(named) > 0) != nil:
 			keys = append(keys, key)
 			request := plan.Request{Verb: c.verb, Revision: c.revision(record, len(named) > 0).ID, ID: rand.String(8)}

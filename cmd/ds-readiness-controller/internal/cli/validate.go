@@ -107,6 +107,9 @@ func warningsOf(in *config.Input) []string {
 		if scheduling.PriorityClass(template) == "" {
 			warnings = append(warnings, ds.Key().String()+" has no priority class, so a full node has no room for it. Set priorityClassName: system-node-critical.")
 		}
+		if ds.Rollout.SkipsChecks() {
+			warnings = append(warnings, ds.Key().String()+" has canaryNodes: 0 and no steps, so its checks are never asked. Add a step, allow a canary, or set checks: [] for it.")
+		}
 	}
 	if len(in.NotApplied) > 0 {
 		warnings = append(warnings, view.Line("only DaemonSets are applied, and not "+strings.Join(in.NotApplied, ", ")))
