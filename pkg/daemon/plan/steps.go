@@ -74,7 +74,9 @@ func (p *planner) assessStep(f *fleet) *step {
 // fitting cuts a step's choices. A node that is set aside with a failing pod of the candidate leaves its
 // place only to one whose pod works. Otherwise an outage would take the candidate to one node after another.
 func (p *planner) fitting(f *fleet, s *step, choices []*nodeState) []*nodeState {
-	failing := count(s.members, func(n *nodeState) bool { return n.progress == setAside && !n.Node.Dead && p.runs(n.newest(), p.target) })
+	failing := count(s.members, func(n *nodeState) bool {
+		return n.progress == setAside && !n.Node.Dead && p.runs(n.newest(), p.target) && p.found(n, Skipped) == nil
+	})
 	if failing == 0 {
 		return choices
 	}
