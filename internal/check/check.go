@@ -5,8 +5,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net"
 	"net/http"
 	"net/url"
+
+	_ "golang.org/x/crypto/x509roots/fallback" // the image has no CA certificates
 
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/placeholder"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
@@ -36,6 +39,7 @@ func (c Checker) Ask(ctx context.Context, check config.Check, subject placeholde
 	}
 	_, failed := errors.AsType[failure](err)
 	_, tooLarge := errors.AsType[*http.MaxBytesError](err)
+	connection, inConnection := errors.AsType[*net.OpError](err)
 	switch request, inRequest := errors.AsType[*url.Error](err); {
 	case err == nil:
 		return plan.Pass, ""
@@ -45,6 +49,9 @@ func (c Checker) Ask(ctx context.Context, check config.Check, subject placeholde
 		return plan.NoAnswer, fmt.Sprintf("no reply within %s", check.Timeout.Duration)
 	case tooLarge:
 		return plan.NoAnswer, fmt.Sprintf("the reply is larger than %d MiB; put count() around a query that returns many series", largestReply>>20)
+	// Our own port is left out, or each try would give another message to store.
+	case inConnection && connection.Source != nil:
+		return plan.NoAnswer, fmt.Sprintf("%s %s: %v", connection.Op, connection.Addr, connection.Err)
 	// The URL is left out, as it may have thousands of nodes in it.
 	case inRequest:
 		return plan.NoAnswer, request.Err.Error()

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"os"
@@ -253,4 +254,22 @@ func TestAnEndpointIsAPlainURLAndAFolder(t *testing.T) {
 			t.Errorf("%q was accepted", text)
 		}
 	}
+}
+
+func TestNoAnswerShowsNothingOfAPageOrOfOurPort(t *testing.T) {
+	page := serve(t, func(w http.ResponseWriter, _ *http.Request) { fmt.Fprint(w, "a private page") })
+	expect(t, check.Checker{}, byQuery(page, "up == 0", ""), plan.NoAnswer, "the reply is not that of a Prometheus server")
+
+	resetting := serve(t, func(w http.ResponseWriter, r *http.Request) {
+		_, readErr := io.Copy(io.Discard, r.Body)
+		connection, _, err := http.NewResponseController(w).Hijack()
+		if err := errors.Join(readErr, err); err != nil {
+			t.Error(err)
+			return
+		}
+		if err := errors.Join(connection.(*net.TCPConn).SetLinger(0), connection.Close()); err != nil {
+			t.Error(err)
+		}
+	})
+	expect(t, check.Checker{}, overHTTP(resetting), plan.NoAnswer, "read "+strings.TrimPrefix(resetting, "http://")+": read: connection reset")
 }

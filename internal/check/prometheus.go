@@ -57,6 +57,10 @@ func query(ctx context.Context, server prometheus.API, text string, subject plac
 	}
 	// With no time, the server goes by its own clock.
 	value, warnings, err := server.Query(ctx, text, time.Time{})
+	// This error quotes the reply. As for an HTTP check, no page is shown.
+	if reply, is := errors.AsType[*prometheus.Error](err); is && reply.Type == prometheus.ErrBadResponse {
+		return nil, errors.New("the reply is not that of a Prometheus server; check the URL")
+	}
 	if err != nil {
 		return nil, err
 	}

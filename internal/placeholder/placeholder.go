@@ -30,8 +30,8 @@ func (e *Error) Error() string { return e.Cause + "; " + e.Fix }
 
 const nodesName = "nodes"
 
-// A digit starts no name, as $1 is a group in label_replace.
-var pattern = regexp.MustCompile(`\$\$|\$\{[a-zA-Z_]\w*\}|\$[a-zA-Z_]\w*`)
+// A digit starts no name, as $1 is a group in label_replace. Anything else after ${ is meant as a placeholder, even if it is malformed.
+var pattern = regexp.MustCompile(`\$\$|\$\{\D[^}]*\}?|\$[a-zA-Z_]\w*`)
 
 // escaper writes the values of one placeholder. Only $nodes has more than one.
 type escaper func(name string, values []string) (string, *Error)
@@ -45,7 +45,10 @@ func (s Subject) expand(text string, escape escaper) (string, *Error) {
 		if match == "$$" {
 			return "$"
 		}
-		name := strings.Trim(match, "${}")
+		name := match[1:]
+		if inner, closed := strings.CutSuffix(name, "}"); closed {
+			name = inner[1:]
+		}
 		if _, known := values[name]; !known {
 			mistake = &Error{fmt.Sprintf("unknown placeholder %s", match), "write $namespace, $daemonset, $revision, $step or $nodes, or $$ for a dollar sign"}
 			return match

@@ -66,8 +66,15 @@ func checkQuery(query string) *Error {
 			"write it as for an alert rule, such as rate(errors_total[5m]) > 1",
 		}
 	}
-	if comparison, is := expression.(*parser.BinaryExpr); is && comparison.ReturnBool {
+	if comparison, is := withoutParentheses(expression).(*parser.BinaryExpr); is && comparison.ReturnBool {
 		return &Error{"with `bool`, the query returns series whether or not the comparison holds", "remove `bool`"}
 	}
 	return nil
+}
+
+func withoutParentheses(expression parser.Expr) parser.Expr {
+	if outer, is := expression.(*parser.ParenExpr); is {
+		return withoutParentheses(outer.Expr)
+	}
+	return expression
 }

@@ -30,6 +30,9 @@ func (r Rollout) SkipsChecks() bool {
 	return len(r.Staged().Checks) > 0 && len(r.Staged().Steps) == 0 && isZero(&r.CanaryNodes)
 }
 
+// Paced reports whether steps or windows can keep a node waiting for its turn.
+func (s *Staging) Paced() bool { return len(s.Steps) > 0 || len(s.Windows) > 0 }
+
 func (s *Staging) isDefault() bool {
 	return s.CanarySelector.IsZero() && slices.Equal(s.CanaryPer, defaultStaging.CanaryPer) && len(s.Steps)+len(s.Checks)+len(s.Windows) == 0
 }

@@ -61,11 +61,11 @@ func (o *owner) requestSeen() {
 
 // rollbackSeen notes whether a whole plan had a rollback under way. If not, a template that waits can go ahead.
 func (o *owner) rollbackSeen(snapshot *plan.Snapshot, underWay bool) {
-	o.records.noRollbackIn = time.Time{}
+	o.records.idleAttempt = time.Time{}
 	if underWay {
 		return
 	}
-	o.records.noRollbackIn = snapshot.Record.Since
+	o.records.idleAttempt = snapshot.Record.Since
 	// After an error a sync is due already, with a back-off.
 	if snapshot.TemplateWaits {
 		o.due = cmp.Or(o.due, time.Now())
@@ -131,7 +131,7 @@ func (o *owner) own(ctx context.Context, entry config.DaemonSet) error {
 		return errors.Join(err, o.records.replaceRefusedTemplate(ctx, entry, err))
 	}
 	o.builtin.observe(o.object.live, o.object.revisions())
-	err := errors.Join(o.records.resolveInTurn(ctx, entry), o.object.ensureHolder(ctx, o.errors))
+	err := errors.Join(o.records.resolve(ctx, entry, true), o.object.ensureHolder(ctx, o.errors))
 	if err == nil && !o.builtin.present() {
 		err = o.history.keep(ctx)
 	}

@@ -25,8 +25,10 @@ type recordKeeper struct {
 	// source is the hash of manifest, which is kept so that it is computed once.
 	manifest *appsv1.DaemonSet
 	source   string
-	// noRollbackIn is the attempt in which the last whole plan found no rollback under way, or zero.
-	noRollbackIn time.Time
+	// waited is set once manifest has had to wait for a rollback, so that it is not rendered again and again.
+	waited bool
+	// idleAttempt is the Since of the record for which the last whole plan found no rollback under way, or zero.
+	idleAttempt time.Time
 }
 
 // Records reads the records of a state. One that cannot be read is left out, so
@@ -88,21 +90,15 @@ func (k *recordKeeper) adopt(ctx context.Context, entry config.DaemonSet) error 
 	return k.save(ctx, record)
 }
 
-// resolveInTurn is resolve, unless the template has to wait for a rollback.
-func (k *recordKeeper) resolveInTurn(ctx context.Context, entry config.DaemonSet) error {
-	if record, _ := k.get(); AwaitsRollback(record, entry) && !k.noRollbackIn.Equal(record.Since) {
-		return nil
-	}
-	return k.resolve(ctx, entry)
-}
-
-// resolve makes the manifest's template the desired revision, if it has changed.
-func (k *recordKeeper) resolve(ctx context.Context, entry config.DaemonSet) error {
+// resolve makes the manifest's template the desired revision, if it has changed. If mayWait is set, one that
+// would be a candidate waits for a rollback: see [AwaitsRollback].
+func (k *recordKeeper) resolve(ctx context.Context, entry config.DaemonSet, mayWait bool) error {
 	if k.manifest != entry.Manifest {
-		k.manifest, k.source = entry.Manifest, Source(entry.Manifest)
+		k.manifest, k.source, k.waited = entry.Manifest, Source(entry.Manifest), false
 	}
 	record, _ := k.get()
-	if record.Source == k.source {
+	waits := mayWait && AwaitsRollback(record, entry) && !k.idleAttempt.Equal(record.Since)
+	if record.Source == k.source || waits && k.waited {
 		return nil
 	}
 	revision, err := Render(ctx, k.Client, entry.Manifest, k.object.live)
@@ -110,6 +106,9 @@ func (k *recordKeeper) resolve(ctx context.Context, entry config.DaemonSet) erro
 		return err
 	}
 	record = Propose(record, revision, time.Now())
+	if k.waited = waits && record.Candidate() != nil; k.waited {
+		return nil
+	}
 	record.Source = k.source
 	return k.save(ctx, record)
 }
@@ -122,7 +121,7 @@ func (k *recordKeeper) replaceRefusedTemplate(ctx context.Context, entry config.
 	case k.object.live == nil:
 		return k.adopt(ctx, entry)
 	default:
-		return k.resolve(ctx, entry)
+		return k.resolve(ctx, entry, false)
 	}
 }
 

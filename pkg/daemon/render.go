@@ -62,8 +62,7 @@ func Propose(record plan.Record, rendered *plan.Revision, now time.Time) plan.Re
 // AwaitsRollback reports whether an entry has a new template that waits while a rollback makes progress. It does under
 // steps or windows. As a candidate it would end the rollback, and nodes would keep the rejected revision until their turn.
 func AwaitsRollback(record plan.Record, entry config.DaemonSet) bool {
-	staging := entry.Rollout.Staged()
-	return len(staging.Steps)+len(staging.Windows) > 0 && record.MayRollBack() && record.Source != Source(entry.Manifest)
+	return entry.Rollout.Staged().Paced() && record.InRollback() && record.Source != Source(entry.Manifest)
 }
 
 // Adoption is the record that a live DaemonSet starts with.

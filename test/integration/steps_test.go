@@ -115,9 +115,12 @@ func TestAFixWaitsForTheRollbackBeforeIt(t *testing.T) {
 	e.Configure(settings, agent("2", slow))
 	e.condition(daemon.RolledOut, "False AwaitingApproval", "available on 0 of 3")
 	e.cli("rollout", "abort")
+	e.fails("is rolling back", "rollout", "restart")
 	e.Configure(settings, agent("3", slow))
 	e.condition(daemon.RolledOut, "False RollingBack", "new template waits for this rollback")
-	e.fails("waits for a rollback", "rollout", "promote")
+	for _, verb := range []string{"promote", "retry", "undo"} {
+		e.fails("waits for a rollback", "rollout", verb)
+	}
 	e.fails("waiting for a rollback", "rollout", "status", "--timeout", "1s")
 	e.restart()
 	e.Configure(settings, agent("3"))

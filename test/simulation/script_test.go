@@ -225,8 +225,8 @@ func (s *script) changeNode(n *node, options []string) {
 			n.plugin.broken = key == "no-plugin"
 		case "opened-by-hand":
 			s.openByHand(n)
-		case "dedicated":
-			s.setTaint(n, dedicated, true)
+		case "dedicated", "undedicated":
+			s.setTaint(n, dedicated, key == "dedicated")
 		case "dead", "alive":
 			s.setDead(n, key == "dead")
 		case "bad", "sick":

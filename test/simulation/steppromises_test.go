@@ -167,7 +167,7 @@ func (w *world) checkStepEvent(set *daemonSet, e told) {
 		if strings.Contains(e.message, "last step passed") && !s.reachedAt.IsZero() && !s.passed && w.stepHasPods(set) {
 			w.checkStepPasses(set)
 		}
-		if strings.Contains(e.message, "last step passed") {
+		if strings.Contains(e.message, "last step") {
 			w.checkStepIsOver(set)
 		}
 		*s = stepEvidence{}

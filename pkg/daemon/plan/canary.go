@@ -91,9 +91,9 @@ func (p *planner) endCanary(f *fleet) *Record {
 	case p.noCanary() && len(p.staging.Steps) == 0 && !p.inWindow:
 		return nil
 	case p.noCanary():
-		return p.goOn(f, p.Record, 0, "canaryNodes is 0")
-	case p.soakIsOver(&c.trial) && p.checksPass(&c.trial):
-		return p.goOn(f, p.Record, 0, "its canary passed")
+		return p.goOn(f, p.Record, "canaryNodes is 0")
+	case p.soakIsOver(&c.trial) && p.checksPass(f):
+		return p.goOn(f, p.Record, "its canary passed")
 	default:
 		return nil
 	}

@@ -47,7 +47,7 @@ func (p *planner) spreadOverGroups(c *canary, usable []*nodeState) {
 
 // preferFirstStep leaves out the choices that the first step does not cover, in each group where it covers one.
 func (p *planner) preferFirstStep(f *fleet, choices []*nodeState) []*nodeState {
-	first, exists := p.nextStep(f, Steps{}, 0)
+	first, exists := p.nextStep(f, Steps{})
 	if !exists || !p.staging.CanarySelector.IsZero() {
 		return choices
 	}

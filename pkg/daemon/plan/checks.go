@@ -75,10 +75,8 @@ func (p *planner) questions(f *fleet) []Question {
 		return nil
 	}
 	var nodes []string
-	for _, n := range f.nodes {
-		if !n.Node.Dead && p.runs(n.pod, p.target) && !n.memo.pod.firstAvailable.IsZero() {
-			nodes = append(nodes, n.Name)
-		}
+	for _, n := range filter(f.nodes, p.isChecked) {
+		nodes = append(nodes, n.Name)
 	}
 	var due []Question
 	for _, check := range p.staging.Checks {
@@ -91,11 +89,19 @@ func (p *planner) questions(f *fleet) []Question {
 	return due
 }
 
-// checksPass reports whether every check has passed since the soak ended.
-func (p *planner) checksPass(t *trial) bool {
+// isChecked reports whether the checks are about the node.
+func (p *planner) isChecked(n *nodeState) bool {
+	return !n.Node.Dead && p.runs(n.pod, p.target) && !n.memo.pod.firstAvailable.IsZero()
+}
+
+// checksPass reports whether every check has passed since the soak ended. An empty step may leave no node to ask about.
+func (p *planner) checksPass(f *fleet) bool {
+	if f.step != nil && f.step.empty && !slices.ContainsFunc(f.nodes, p.isChecked) {
+		return true
+	}
 	return !slices.ContainsFunc(p.staging.Checks, func(check config.Check) bool {
 		last := p.answerOf(check)
-		return last == nil || last.Result != Pass || last.Asked.Before(t.soakEnd)
+		return last == nil || last.Result != Pass || last.Asked.Before(f.trial.soakEnd)
 	})
 }
 

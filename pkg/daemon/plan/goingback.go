@@ -33,13 +33,13 @@ func (p *planner) abandoned(n *nodeState) bool {
 // goesBack reports whether replacing the node's pod is part of a rollback.
 func (p *planner) goesBack(n *nodeState) bool { return p.candidate == nil && p.abandoned(n) }
 
-// MayRollBack reports whether the record is that of a rollback which has not settled.
-func (r Record) MayRollBack() bool { return r.stage() == stageRolling && len(r.Abandoned) > 0 }
+// InRollback reports whether the attempt began with a revision being given up, and has not settled.
+func (r Record) InRollback() bool { return r.stage() == stageRolling && len(r.Abandoned) > 0 }
 
 // rollsBack reports whether a rollback has nodes left to take back, and is free to do so.
 func (p *planner) rollsBack(f *fleet) bool {
 	isLeft := func(n *nodeState) bool { return p.awaited(n) && p.goesBack(n) }
-	if !p.Record.MayRollBack() || p.Record.Paused || !slices.ContainsFunc(f.nodes, isLeft) {
+	if !p.Record.InRollback() || p.Record.Paused || !slices.ContainsFunc(f.nodes, isLeft) {
 		return false
 	}
 	_, stalled := p.stall(f, WaitsForPods)
@@ -50,10 +50,10 @@ func (p *planner) rollsBack(f *fleet) bool {
 func (p *planner) inTime(n *nodeState) bool { return p.inWindow || p.goesBack(n) }
 
 // brokenByAbandoned reports whether an earlier candidate has left the node broken, where the proven revision should work.
-// That is not known while the proven revision's own pods fail, as in an outage.
+// It should not while its own pods fail too, as in an outage.
 func (p *planner) brokenByAbandoned(n *nodeState, f *fleet) bool {
 	provenFailsHere := n.origin != nil && n.origin.Kept
-	return f.previousWorks && n.isOutdated() && p.abandoned(n) && p.broken(n) && p.mayTry(n) && !provenFailsHere
+	return !f.previousFails && n.isOutdated() && p.abandoned(n) && p.broken(n) && p.mayTry(n) && !provenFailsHere
 }
 
 // clearAbandoned deletes the pods of such nodes if they have not got the candidate, as

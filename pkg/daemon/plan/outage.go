@@ -39,7 +39,7 @@ func (p *planner) tallies(f *fleet, counts, failing func(*nodeState) bool) (prev
 func (p *planner) takeStock(f *fleet) {
 	every := func(*nodeState) bool { return true }
 	previous, all := p.tallies(f, every, func(n *nodeState) bool { return !n.pod.Ready })
-	f.mostlyBroken, f.previousWorks = all.mostFail(), 2*previous.failing < previous.pods
+	f.mostlyBroken, f.previousWorks, f.previousFails = all.mostFail(), 2*previous.failing < previous.pods, previous.mostFail()
 	f.candidateMends = p.candidate != nil && slices.ContainsFunc(f.nodes, p.mendedByCandidate)
 }
 

@@ -125,7 +125,7 @@ func (p *planner) stall(f *fleet, waitingFor Wait) (why string, stalled bool) {
 	case waitingFor == WaitsForChecks:
 		return "", p.overdue(f.trial.soakEnd) && slices.ContainsFunc(p.Record.Checks, func(c CheckState) bool { return c.Result != Pass })
 	case waitingFor == WaitsForNodes:
-		return "", f.step.givesWayAt.IsZero()
+		return "", !f.step.givesWay
 	case f.step != nil && f.step.tooDoubtful() && !f.step.lacksNodes() && !slices.ContainsFunc(f.step.nodes, p.awaited):
 		return "; most of the step's nodes have died, are stuck or cannot pull the images, and `rollout skip NODE` goes on without one", true
 	}

@@ -54,6 +54,8 @@ type fleet struct {
 	mostlyBroken bool
 	// previousWorks is set if the previous revision has pods, and most of them are Ready.
 	previousWorks bool
+	// previousFails is set if it has pods, and most of them are not.
+	previousFails bool
 	// candidateMends is set if an available pod of the candidate has taken the place of a failing one.
 	candidateMends bool
 	budget         budget

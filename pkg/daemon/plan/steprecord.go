@@ -44,12 +44,14 @@ type Steps struct {
 	SoakEnds time.Time `json:"soakEnds,omitzero"`
 	// EmptySince is when it lost its last usable node, having begun. It lasts until the next soak.
 	EmptySince time.Time `json:"emptySince,omitzero"`
-	// PassedAt and ApprovedAt are set only for a step that needs an approval.
+	// PassedAt is since when it has lacked only an approval. It and ApprovedAt are set only for a step that needs one.
 	PassedAt   time.Time `json:"passedAt,omitzero"`
 	ApprovedAt time.Time `json:"approvedAt,omitzero"`
 
 	// Done are the steps before it.
 	Done []NamedStep `json:"done,omitempty"`
+	// Ended are the keys of the entries of rollout.steps that it has left behind. A new value of their `by` gets no turn.
+	Ended []string `json:"ended,omitempty"`
 }
 
 func (s Steps) entered() bool { return s.Current.Key != "" }
@@ -66,7 +68,7 @@ func (r Record) StepName() StepName {
 func (s Steps) AwaitsApproval() bool { return !s.PassedAt.IsZero() && s.ApprovedAt.IsZero() }
 
 // enter makes a step the current one, from its start.
-func (s Steps) enter(step NamedStep) Steps { return Steps{Current: step, Done: s.Done} }
+func (s Steps) enter(step NamedStep) Steps { return Steps{Current: step, Done: s.Done, Ended: s.Ended} }
 
 // finish adds the current step to those that are done.
 func (s Steps) finish() Steps {

@@ -24,8 +24,8 @@ type step struct {
 	selected, members []*nodeState
 	// asked is how many members its settings ask for. The candidate works on some, and others are doubtful.
 	asked, working, doubtful int
-	// givesWayAt is set while it has lost its nodes, and another value of its `by` is to follow.
-	givesWayAt time.Time
+	// empty is set if it selects no usable node. It then givesWay if it is a value of a `by` that has others.
+	empty, givesWay bool
 }
 
 // valueOf is the node's value for a step's `by`, or empty if the step has none.
@@ -55,7 +55,7 @@ func (p *planner) assessStep(f *fleet) *step {
 	s.members = filter(s.selected, isMember)
 	s.nodes, s.asked = filter(s.members, p.onTrial), scale(&s.Nodes, len(s.members), true)
 	s.working, s.doubtful = count(s.nodes, (*nodeState).isUpdated), count(s.members, p.doubtful)
-	s.choices = p.fitting(f, s, filter(p.queue(f), func(n *nodeState) bool { return isMember(n) && p.mayTry(n) }))
+	s.choices = p.withinCount(f, s, filter(p.queue(f), func(n *nodeState) bool { return isMember(n) && p.mayTry(n) }))
 
 	// A node that is set aside leaves its place to another. If there is none, the step makes do with fewer.
 	s.wanted = min(s.asked, len(s.nodes)+count(s.choices, (*nodeState).isOutdated)+count(s.members, p.soonOutdated))
@@ -65,15 +65,20 @@ func (p *planner) assessStep(f *fleet) *step {
 	if !at.SoakSince.IsZero() {
 		s.soakEnd = view.Latest(at.SoakSince, halfUpdatedAt(s.nodes)).Add(s.Soak.Duration)
 	}
-	if !at.EmptySince.IsZero() && p.givesWay(f, s) {
-		s.givesWayAt = at.EmptySince.Add(s.Soak.Duration)
+	if s.empty = !slices.ContainsFunc(s.selected, p.usableInStep); s.empty {
+		next, exists := p.nextStep(f, at)
+		s.givesWay = !exists || next.StepID != at.Current.StepID
+	}
+	// The candidate may be why a step has lost its nodes. So it still has its soak, its checks and its approval.
+	if !at.EmptySince.IsZero() && (s.givesWay || !at.PassedAt.IsZero()) {
+		s.soakEnd = at.EmptySince.Add(s.Soak.Duration)
 	}
 	return s
 }
 
-// fitting cuts a step's choices. A node that is set aside with a failing pod of the candidate leaves its
-// place only to one whose pod works. Otherwise an outage would take the candidate to one node after another.
-func (p *planner) fitting(f *fleet, s *step, choices []*nodeState) []*nodeState {
+// withinCount cuts a step's choices. A node that is set aside with a failing pod of the candidate leaves its place
+// only to one whose pod works, and to none in an outage. Otherwise the candidate would go to one node after another.
+func (p *planner) withinCount(f *fleet, s *step, choices []*nodeState) []*nodeState {
 	failing := count(s.members, func(n *nodeState) bool {
 		return n.progress == setAside && !n.Node.Dead && p.runs(n.newest(), p.target) && p.found(n, Skipped) == nil
 	})
@@ -81,8 +86,12 @@ func (p *planner) fitting(f *fleet, s *step, choices []*nodeState) []*nodeState 
 		return choices
 	}
 	room := s.asked - len(s.nodes) - failing
+	switch {
+	// The failing pods may recover with all the others.
+	case (p.Record.Outage || f.mostlyBroken) && !f.candidateMends:
+		return firstOf(choices, room)
 	// A step cannot pass with no node, so it goes on looking for one that the candidate mends.
-	if outage := f.mostlyBroken && !f.candidateMends; len(s.nodes) == 0 && !outage {
+	case len(s.nodes) == 0:
 		room = max(room, 1)
 	}
 	first := firstOf(choices, room)
@@ -126,9 +135,11 @@ func (p *planner) reached(s *step) bool {
 	return !s.lacksNodes() && s.working > 0 && !s.tooDoubtful() && !slices.ContainsFunc(s.nodes, p.awaited)
 }
 
-// verdictsUnderWay reports whether a verdict is on its way, in this step or an earlier one, for trouble that began before a time.
-func (p *planner) verdictsUnderWay(f *fleet, before time.Time) bool {
-	return slices.ContainsFunc(f.nodes, func(n *nodeState) bool { return p.verdictUnderWay(n, before) })
+// nothingAgainst reports whether the step's soak is over and its checks pass, and whether all
+// trouble that began before a time has had its verdict, in this step or an earlier one.
+func (p *planner) nothingAgainst(f *fleet, before time.Time) bool {
+	awaitsVerdict := func(n *nodeState) bool { return p.verdictUnderWay(n, before) }
+	return p.soakIsOver(f.trial) && p.checksPass(f) && !slices.ContainsFunc(f.nodes, awaitsVerdict)
 }
 
 // endStep returns the record with the current step taken one state further, or nil.
@@ -140,8 +151,11 @@ func (p *planner) endStep(f *fleet) *Record {
 		return p.leaveEditedStep(f)
 	case at.Current != p.nameStep(s.index, at.Current.StepID):
 		at.Current = p.nameStep(s.index, at.Current.StepID)
+	// It has nodes again, which have yet to be updated.
+	case at.AwaitsApproval() && !at.EmptySince.IsZero() && !s.empty:
+		at.PassedAt = time.Time{}
 	case !at.PassedAt.IsZero():
-		if s.Approve && at.AwaitsApproval() || p.verdictsUnderWay(f, cmp.Or(at.ApprovedAt, p.Now)) {
+		if s.Approve && at.AwaitsApproval() || !p.nothingAgainst(f, cmp.Or(at.ApprovedAt, p.Now)) {
 			return nil
 		}
 		return p.finishStep(f)
@@ -160,7 +174,7 @@ func (p *planner) endStep(f *fleet) *Record {
 		return nil
 	case at.SoakSince.IsZero():
 		at.SoakSince, at.SoakEnds, at.EmptySince = p.Now, p.Now.Add(s.Soak.Duration), time.Time{}
-	case !p.soakIsOver(&s.trial) || !p.checksPass(&s.trial) || p.verdictsUnderWay(f, s.soakEnd):
+	case !p.nothingAgainst(f, s.soakEnd):
 		return nil
 	case s.Approve:
 		at.PassedAt = p.Now

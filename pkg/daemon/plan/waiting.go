@@ -62,9 +62,9 @@ func (p *planner) waitingFor(f *fleet) Wait {
 	case now == stageHalted || p.Record.Paused || p.onDelete():
 		return WaitsForNothing
 	case now == stageCanary:
-		return p.canaryWaitsFor(f.canary)
+		return p.canaryWaitsFor(f)
 	case now == stageSteps:
-		return p.stepWaitsFor(f.step)
+		return p.stepWaitsFor(f)
 	case slices.ContainsFunc(f.nodes, func(n *nodeState) bool { return (n.isOutdated() || n.progress == dropping) && !p.inTime(n) }):
 		return WaitsForWindow
 	case now == stageRolling:
@@ -74,10 +74,10 @@ func (p *planner) waitingFor(f *fleet) Wait {
 	}
 }
 
-func (p *planner) canaryWaitsFor(c *canary) Wait {
-	switch {
+func (p *planner) canaryWaitsFor(f *fleet) Wait {
+	switch c := f.canary; {
 	case !c.soakEnd.IsZero():
-		return p.soakedWaitsFor(&c.trial)
+		return p.soakedWaitsFor(f)
 	case !p.inWindow && (len(c.nodes) < c.wanted || c.wanted == 0):
 		return WaitsForWindow
 	default:
@@ -85,13 +85,15 @@ func (p *planner) canaryWaitsFor(c *canary) Wait {
 	}
 }
 
-func (p *planner) stepWaitsFor(s *step) Wait {
-	switch at := p.Record.Steps; {
+func (p *planner) stepWaitsFor(f *fleet) Wait {
+	switch s, at := f.step, p.Record.Steps; {
 	case s.Approve && at.AwaitsApproval():
 		return WaitsForApproval
-	case s.index < 0 || !at.PassedAt.IsZero():
+	case s.index < 0:
 		return WaitsForPods
-	case !slices.ContainsFunc(s.selected, p.usableInStep):
+	case !at.PassedAt.IsZero(), s.givesWay && p.soakIsOver(&s.trial):
+		return p.soakedWaitsFor(f)
+	case s.empty:
 		return WaitsForNodes
 	case !s.soakEnd.IsZero() && !p.soakIsOver(&s.trial):
 		return WaitsForSoak
@@ -100,15 +102,15 @@ func (p *planner) stepWaitsFor(s *step) Wait {
 	case s.soakEnd.IsZero() || !p.reached(s):
 		return WaitsForPods
 	default:
-		return p.soakedWaitsFor(&s.trial)
+		return p.soakedWaitsFor(f)
 	}
 }
 
-func (p *planner) soakedWaitsFor(t *trial) Wait {
+func (p *planner) soakedWaitsFor(f *fleet) Wait {
 	switch {
-	case !p.soakIsOver(t):
+	case !p.soakIsOver(f.trial):
 		return WaitsForSoak
-	case !p.checksPass(t):
+	case !p.checksPass(f):
 		return WaitsForChecks
 	default:
 		return WaitsForPods
@@ -161,8 +163,8 @@ func (p *planner) waitRemark(f *fleet, r *Report) string {
 func emptyStepMessage(s *step) string {
 	const advice = "; change the step, or skip all steps with `rollout promote`"
 	switch {
-	case !s.givesWayAt.IsZero():
-		return "it has no usable node left, and waits for one until " + timeText(s.givesWayAt)
+	case s.givesWay && !s.soakEnd.IsZero():
+		return "it has no usable node left, and waits for one until " + timeText(s.soakEnd)
 	case len(s.selected) == 0 && s.By == "":
 		return "no node matches the step" + advice
 	default:

@@ -200,9 +200,9 @@ func (s *session) send(ctx context.Context, named []string, c command) ([]config
 		record, recorded := inst.Records[key]
 		managed := recorded && record.Released == ""
 		switch {
-		// The request would be about the template that is being taken back.
-		case managed && (c.verb == plan.Promote || c.verb == plan.Retry) && daemon.AwaitsRollback(record, entry):
-			return nil, fmt.Errorf("the new template of %s waits for a rollback; to start it now, run `rollout pause` and `rollout resume`", key)
+		// The request would be about another revision than the user means.
+		case managed && c.verb != plan.Skip && c.revision(record, len(named) > 0) != nil && daemon.AwaitsRollback(record, entry):
+			return nil, errTemplateWaits(key)
 		case managed && c.revision(record, len(named) > 0) != nil:
 			keys = append(keys, key)
 			request := plan.Request{Verb: c.verb, Revision: c.revision(record, len(named) > 0).ID, ID: rand.String(8)}
@@ -238,6 +238,11 @@ func (s *session) send(ctx context.Context, named []string, c command) ([]config
 	return keys, nil
 }
 
+func errTemplateWaits(key config.Key) error {
+	return fmt.Errorf("the new template of %s waits for a rollback; to give it up, take it out of the ConfigMap; "+
+		"to start it now, run `rollout pause`, and `rollout resume` once `status` shows its revision", key)
+}
+
 // restart marks the DaemonSets as `kubectl rollout restart` does, and waits until the controller has started their releases.
 func (s *session) restart(ctx context.Context, named []string) error {
 	inst, picked, err := s.loadPicked(ctx, named)
@@ -245,9 +250,13 @@ func (s *session) restart(ctx context.Context, named []string) error {
 		return err
 	}
 	keys := keysOf(picked)
-	for _, key := range keys {
-		if record, recorded := inst.Records[key]; !recorded || record.Released != "" {
-			return errNotManaged(key)
+	for _, entry := range picked {
+		switch record, recorded := inst.Records[entry.Key()]; {
+		case !recorded || record.Released != "":
+			return errNotManaged(entry.Key())
+		case entry.Rollout.Staged().Paced() && record.InRollback() && record.Rejected() && !record.Paused:
+			return fmt.Errorf("%s is rolling back, and a restart would leave the rejected revision on its nodes until their turn; "+
+				"wait for the rollback, or run `rollout pause` first", entry.Key())
 		}
 	}
 	for _, key := range keys {
