@@ -3,6 +3,7 @@ package placeholder
 import (
 	"net/url"
 	"slices"
+	"strconv"
 	"strings"
 )
 
@@ -16,6 +17,8 @@ func (s Subject) URL(text string) (*url.URL, *Error) {
 		return nil, &Error{"invalid URL", form}
 	case written.User != nil:
 		return nil, &Error{"the URL has a user name or a password", "put credentials in a Secret, and list that in the chart's checkEndpoints"}
+	case written.Port() != "" && !isPort(written.Port()):
+		return nil, &Error{"the URL's port is out of range", "write one from 1 to 65535"}
 	case strings.Contains(written.Host, "$"):
 		return nil, &Error{"the host has a placeholder", "use placeholders only in the path and the query"}
 	}
@@ -37,6 +40,11 @@ func (s Subject) URL(text string) (*url.URL, *Error) {
 		return nil, &Error{"the URL's path has ..", "write the path that it stands for"}
 	}
 	return filled, nil
+}
+
+func isPort(text string) bool {
+	port, err := strconv.ParseUint(text, 10, 16)
+	return err == nil && port > 0
 }
 
 // isSeparator has those that only some servers know, too.

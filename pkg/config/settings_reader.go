@@ -248,7 +248,7 @@ func duration(into *metav1.Duration, least time.Duration) func(setting) {
 	return func(s setting) {
 		switch d, err := time.ParseDuration(s.text()); {
 		case err != nil:
-			s.refuse(fmt.Sprintf("%q is no duration", s.text()), "write a number and a unit with no space, such as 90s, 10m or 1h30m")
+			s.refuse(fmt.Sprintf("%q is no duration", s.text()), "write a number and a unit with no space, such as 90s, 10m or 1h30m; a day is 24h")
 		case d < least || d > maxDuration:
 			s.refuse(fmt.Sprintf("%s is out of range", d), fmt.Sprintf("write a duration from %s to %.0fh", least, maxDuration.Hours()))
 		default:

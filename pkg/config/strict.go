@@ -38,9 +38,13 @@ func (r *reader) refuseRepeats(doc Document, node *yamlv3.Node) {
 
 func (r *reader) refuseUnknown(doc Document, path, name string, known []string) {
 	mend := "remove it, or check its indentation"
-	if i := slices.IndexFunc(known, func(k string) bool { return alike(k, name) }); i >= 0 {
+	switch i := slices.IndexFunc(known, func(k string) bool { return alike(k, name) }); {
+	// Between braces, a comma ends a value such as a selector.
+	case strings.ContainsAny(name, "=!)"):
+		mend = "if it is the rest of a value that has a comma, put that value in quotes"
+	case i >= 0:
 		mend = fmt.Sprintf("did you mean %q?", known[i])
-	} else if len(known) <= 15 {
+	case len(known) <= 15:
 		mend = "the fields here are " + strings.Join(known, ", ")
 	}
 	r.refuse(doc, join(path, name), "unknown field", mend)

@@ -86,6 +86,7 @@ func TestZoneByZoneWithApprovals(t *testing.T) {
 				e.opens("a-1")
 				e.Must(e.serves("agent:1", "a-1", "c-1", "c-2")())
 				e.fails("is revision "+status.Revision+", and not older", "rollout", "approve", "--revision", "older")
+				e.fails("it is empty", "rollout", "approve", "--revision", "")
 				approve := []string{"rollout", "approve", "--revision", status.Revision, "--step", "1/b"}
 				e.cli(approve...)
 				e.condition(daemon.RolloutWaiting, "True Approval", "--step 1/a")
@@ -221,6 +222,7 @@ func TestAClosedWindowHoldsAReleaseAndNoUndo(t *testing.T) {
 		// Without --to it goes to the newest revision that was not given up.
 		e.Must(contains(e.cli("rollout", "undo"), "(agent:2)"))
 		e.Eventually(e.has("agent", census{"agent:2": 3}))
+		e.Must(tc.Want(!strings.Contains(e.cli("status"), "to revision "+first), "status names the revision of the first undo"))
 		e.roll("", agent("5"))
 	})
 }

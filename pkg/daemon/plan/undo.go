@@ -39,14 +39,20 @@ func (r Record) UndoTarget(stored []*Revision) *Revision {
 
 // undo rolls back to an earlier revision. As after any rollback, the ConfigMap's template stands rejected until it changes.
 func (r Record) undo(to *Revision, now time.Time) Record {
-	why := fmt.Sprintf("undone by rollout undo, to revision %s", to.ID)
+	const undone = "undone by rollout undo"
+	why := fmt.Sprintf("%s, to revision %s", undone, to.ID)
+	// The failure outlasts a further undo, so it names no revision.
+	failure := &Failure{Message: undone, RolledBack: true}
+	if r.Rejected() {
+		failure = r.Failure
+	}
 	if fallback := r.Fallback(); fallback != nil && fallback.ID == to.ID {
-		return r.rollBack(why, now).markUndone()
+		r = r.rollBack(why, now).markUndone()
+		r.Failure = failure
+		return r
 	}
 	candidate, proven := r.Candidate(), r.Proven
-	if !r.Rejected() {
-		r.Failure = &Failure{Message: why, RolledBack: true}
-	}
+	r.Failure = failure
 	if to.Equal(r.Desired) {
 		to, r.Failure = r.Desired, nil
 	}

@@ -55,12 +55,12 @@ func rolloutCommand(s *session) *cobra.Command {
 	approve := add("approve", "Go on after a step that has passed and has approve: true", func(ctx context.Context, named []string) error {
 		return s.approve(ctx, named, approved)
 	}).Flags()
-	approve.StringVar((*string)(&approved.revision), "revision", "", "Approve only if this revision is the one that waits.")
-	approve.StringVar((*string)(&approved.step), "step", "", "Approve only if this step is the one that waits. With --revision, the command is safe to repeat.")
+	approve.Var((*nonEmpty)(&approved.revision), "revision", "Approve only if this revision is the one that waits.")
+	approve.Var((*nonEmpty)(&approved.step), "step", "Approve only if this step is the one that waits. With --revision, the command is safe to repeat.")
 	var earlier plan.RevisionID
 	add("undo", "Go back to an earlier proven revision, until the template in the ConfigMap changes", func(ctx context.Context, named []string) error {
 		return s.undo(ctx, named, earlier)
-	}).Flags().StringVar((*string)(&earlier), "to", "", "The revision, as rollout history lists it. The default is the one before.")
+	}).Flags().Var((*nonEmpty)(&earlier), "to", "The revision, as rollout history lists it. The default is the one before.")
 	add("abort", "Give up the unfinished release and roll back; with a name, also a complete one that is still watched", s.abort)
 	add("retry", "Try again the nodes that kept the previous revision, or a template that was rejected", s.retry)
 	add("restart", "Restart the pods, as a release with a canary", s.restart)
@@ -73,6 +73,20 @@ func rolloutCommand(s *session) *cobra.Command {
 	skip.Flags().StringVar(&daemonSet, "daemonset", "", "The DaemonSet, as NAME or NAMESPACE/NAME. It is needed unless exactly one rollout is unfinished.")
 	parent.AddCommand(skip)
 	return parent
+}
+
+// nonEmpty is a flag that narrows a command. A script's unset variable must not pass for leaving it out.
+type nonEmpty string
+
+func (n *nonEmpty) String() string { return string(*n) }
+func (n *nonEmpty) Type() string   { return "string" }
+
+func (n *nonEmpty) Set(value string) error {
+	if value == "" {
+		return errors.New("it is empty; give a value, or leave the flag out")
+	}
+	*n = nonEmpty(value)
+	return nil
 }
 
 func released(ds *appsv1.DaemonSet) bool { return ds.Annotations[names.Released] != "" }
