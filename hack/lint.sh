@@ -15,6 +15,10 @@ go vet -tags e2e ./...
 golangci-lint run
 
 helm lint --strict --quiet deploy/chart --set 'serviceMonitor.enabled=true,alerts.enabled=true,policies.tolerateGate.enabled=true,policies.gateNodes.enabled=true,allowRegate=true,readNamespaces={gpu},checkEndpoints[0].url=https://p,checkEndpoints[0].secret=s'
+if helm template deploy/chart --set 'checkEndpoints[0].url=p:9090,checkEndpoints[0].secret=s' >/dev/null 2>&1; then
+  echo "The chart takes an endpoint with which the controller would not start." >&2
+  exit 1
+fi
 fresh=$(mktemp -d)
 trap 'rm -rf "$fresh"' EXIT
 hack/manifests.sh "$fresh"

@@ -13,10 +13,10 @@ rollout:
         url: http://prometheus-operated.monitoring:9090
         query: |
           count(
-            kube_pod_info{namespace="$namespace", created_by_name="$daemonset", node=~"$nodes"}
+            kube_pod_info{namespace="$namespace", pod=~"$pods"}
             and on (namespace, pod) increase(kube_pod_container_status_restarts_total[10m]) > 2
-          ) / count(kube_pod_info{namespace="$namespace", created_by_name="$daemonset", node=~"$nodes"}) > 0.05
-        expect: count(kube_pod_info{namespace="$namespace", created_by_name="$daemonset", node=~"$nodes"})
+          ) / count(kube_pod_info{namespace="$namespace", pod=~"$pods"}) > 0.05
+        expect: count(kube_pod_info{namespace="$namespace", pod=~"$pods"})
   windows:
     - {days: [Mon-Thu], from: "09:00", to: "16:00", timeZone: Europe/Paris}
   prePull: true

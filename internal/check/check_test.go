@@ -29,7 +29,7 @@ import (
 )
 
 var (
-	subject = placeholder.Subject{Namespace: "home", DaemonSet: "agent", Revision: "0123", Step: "2/eu-a", Nodes: []string{"a.example", "b"}}
+	subject = placeholder.Subject{Namespace: "home", DaemonSet: "agent", Revision: "0123", Step: "2/eu-a", Nodes: []string{"a.example", "b"}, Pods: []string{"p", "q"}}
 	minute  = metav1.Duration{Duration: time.Minute}
 )
 
@@ -69,9 +69,10 @@ func awaitFailure(t *testing.T, c config.Check) {
 func TestTheExamplesCheckSeesOnlyUpdatedPodsRestart(t *testing.T) {
 	var restarts atomic.Int64
 	url := testprometheus.Start(t, func() (text string) {
-		for node, count := range map[string]int64{"a.example": 0, "b": restarts.Add(1)} {
-			text += fmt.Sprintf("kube_pod_info{namespace=\"home\",pod=%[1]q,created_by_name=\"agent\",node=%[1]q} 1\n", node)
-			text += fmt.Sprintf("kube_pod_container_status_restarts_total{namespace=\"home\",pod=%q} %d\n", node, count)
+		// Both are on one node, as an old pod and its successor are until the next scrape.
+		for pod, count := range map[string]int64{"p": 0, "q": restarts.Add(1)} {
+			text += fmt.Sprintf("kube_pod_info{namespace=\"home\",pod=%q,node=\"b\"} 1\n", pod)
+			text += fmt.Sprintf("kube_pod_container_status_restarts_total{namespace=\"home\",pod=%q} %d\n", pod, count)
 		}
 		return text
 	})
@@ -84,11 +85,11 @@ func TestTheExamplesCheckSeesOnlyUpdatedPodsRestart(t *testing.T) {
 	}
 	c := byQuery(url, example.Rollout.Checks[0].Prometheus.Query, example.Rollout.Checks[0].Prometheus.Expect)
 	awaitFailure(t, c)
-	for node, want := range map[string]plan.Result{"a.example": plan.Pass, "unscraped": plan.NoAnswer} {
+	for pod, want := range map[string]plan.Result{"p": plan.Pass, "unscraped": plan.NoAnswer} {
 		only := subject
-		only.Nodes = []string{node}
+		only.Pods = []string{pod}
 		if got, message := (check.Checker{}).Ask(t.Context(), c, only); got != want {
-			t.Errorf("on %s: want %s, got %s: %s", node, want, got, message)
+			t.Errorf("on %s: want %s, got %s: %s", pod, want, got, message)
 		}
 	}
 }
@@ -105,7 +106,7 @@ func TestARealPrometheus(t *testing.T) {
 	}{
 		{`errors{node=~"$nodes"} > 5`, "", plan.Pass, ""},
 		{`errors{node=~"$nodes"} > 5`, `errors{node=~"$nodes"}`, plan.Pass, ""},
-		{`sum by (node) (errors{node=~"$nodes"}) > 1`, "", plan.Fail, `returns 1 series, such as {node="b"}`},
+		{`sum by (node) (errors{node=~"$nodes"}) > 1`, "", plan.Fail, `returns 1 series, such as {node="b"} with the value 2`},
 		{`errors{node!~"$nodes"} > 5`, "nothing", plan.Fail, "returns 2 series"},
 		{`errors > 100`, `errors{node="$daemonset"}`, plan.NoAnswer, "expect returns no series"},
 		{`errors{node="a.example"} / 0`, "", plan.NoAnswer, "only NaN"},
@@ -165,7 +166,7 @@ func TestAnHTTPCheckIsToldItsSubject(t *testing.T) {
 		http.Error(w, fmt.Sprint(r.Method, " ", r.RequestURI, " ", string(body)), http.StatusPreconditionFailed)
 	})
 	expect(t, check.Checker{}, overHTTP(url+"/$daemonset/$step?on=$nodes"), plan.Fail,
-		`POST /agent/2%2Feu-a?on=a.example,b {"namespace":"home","daemonSet":"agent","revision":"0123","step":"2/eu-a","nodes":["a.example","b"]}`)
+		`POST /agent/2%2Feu-a?on=a.example,b {"namespace":"home","daemonSet":"agent","revision":"0123","step":"2/eu-a","nodes":["a.example","b"],"pods":["p","q"]}`)
 }
 
 func TestNoRedirectIsFollowedAndNoReplyAwaitedForEver(t *testing.T) {

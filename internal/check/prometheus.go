@@ -31,9 +31,8 @@ func (c Checker) askPrometheus(ctx context.Context, check config.PrometheusCheck
 	case err != nil:
 		return err
 	case len(series) > 0:
-		// The first by name, and without its value, so that the same trouble gives the same message.
 		first := slices.MinFunc(series, func(a, b *model.Sample) int { return strings.Compare(a.Metric.String(), b.Metric.String()) })
-		return failure(fmt.Sprintf("the query returns %d series, such as %s", len(series), first.Metric))
+		return failure(fmt.Sprintf("the query returns %d series, such as %s with the value %.3g", len(series), first.Metric, float64(first.Value)))
 	case check.Expect == "":
 		return nil
 	}

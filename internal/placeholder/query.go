@@ -44,8 +44,11 @@ func asRegexp(_ string, values []string) (string, *Error) {
 }
 
 func asText(name string, values []string) (string, *Error) {
-	if name == nodesName {
-		return "", &Error{"$nodes is a list, and can only be matched as a regular expression", `write it as node=~"$nodes"`}
+	if name == nodesName || name == podsName {
+		return "", &Error{
+			fmt.Sprintf("$%s is a list, and can only be matched as a regular expression", name),
+			fmt.Sprintf(`write it as %s=~"$%s"`, strings.TrimSuffix(name, "s"), name),
+		}
 	}
 	return values[0], nil
 }

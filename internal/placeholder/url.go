@@ -7,7 +7,7 @@ import (
 	"strings"
 )
 
-// URL fills in the placeholders in the path and the query of a URL. $nodes has commas between its names.
+// URL fills in the placeholders in the path and the query of a URL. A list has commas between its names.
 func (s Subject) URL(text string) (*url.URL, *Error) {
 	const form = "write it as http://prometheus.monitoring:9090 or https://example.com/path"
 	written, err := url.Parse(text)

@@ -37,7 +37,7 @@ func (a *asker) start(ctx context.Context, questions []plan.Question) {
 		}
 		a.asking.Insert(q.Check)
 		answer := plan.Answer{Check: q.Check, Revision: q.Revision, Asked: time.Now(), Result: plan.NoAnswer, Message: "this program asks no checks"}
-		subject := placeholder.Subject{Namespace: a.key.Namespace, DaemonSet: a.key.Name, Revision: string(q.Revision), Step: string(q.Step), Nodes: q.Nodes}
+		subject := placeholder.Subject{Namespace: a.key.Namespace, DaemonSet: a.key.Name, Revision: string(q.Revision), Step: string(q.Step), Nodes: q.Nodes, Pods: q.Pods}
 		a.running.Go(func() {
 			if a.Checker != nil {
 				answer.Result, answer.Message = a.Checker.Ask(ctx, q.Check, subject)

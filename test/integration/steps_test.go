@@ -134,7 +134,7 @@ func TestARealPrometheusPassesOneReleaseAndStopsAnother(t *testing.T) {
 	url := testprometheus.Start(t, func() (text string) {
 		for _, pod := range e.CachedPods("agent") {
 			if tc.Serves(pod) {
-				text += fmt.Sprintf("agent_errors{node=%q,revision=%q} %d\n", tc.NodeOf(pod), pod.Labels[names.Revision], strings.Count(tc.Image(pod), "leaky"))
+				text += fmt.Sprintf("agent_errors{node=%q,pod=%q,revision=%q} %d\n", tc.NodeOf(pod), pod.Name, pod.Labels[names.Revision], strings.Count(tc.Image(pod), "leaky"))
 			}
 		}
 		return text
@@ -148,7 +148,7 @@ rollout:
       prometheus:
         url: %s
         query: agent_errors{node=~"$nodes", revision="$revision"} > 0
-        expect: agent_errors{node=~"$nodes", revision="$revision"} == 0
+        expect: agent_errors{pod=~"$pods", revision="$revision"} == 0
 `, url)
 	e.addZones(2, "a", "b")
 	e.roll(settings, agent("1"))
@@ -238,6 +238,9 @@ func TestPlanAndStatusShowTheSteps(t *testing.T) {
 	e.Must(contains(strings.Join(strings.Fields(e.cli("plan", "-f", file)), " "),
 		"canary 2 2 1h0m0s no 1h0m0s one node for each group of canaryPer 1 2 4 30m0s yes 30m0s 50% of the nodes 2 0 4",
 		"3/a 0 4 1h0m0s no 1h0m0s all nodes with zone=a 3/b 3 7", "3/_none 0 7", "at least 4h30m0s", "no node can take its step 2"))
+	mistakes := filepath.Join(t.TempDir(), "config.yaml")
+	e.Must(os.WriteFile(mistakes, []byte("rollout: {canarySelector: 'zone,teir!=critical', canaryPer: [kubernetes.io/arch, poool]}"), 0o600))
+	e.Must(contains(e.cli("plan", "-f", mistakes), "the label teir of canarySelector", "the label poool of canaryPer", "leaves no canary for the nodes with arm64"))
 
 	e.Configure(settings, agent("2"))
 	e.condition(daemon.RolloutWaiting, "True "+string(plan.WaitsForSoak))

@@ -60,6 +60,9 @@ spec:
             - "--metrics-bind-address=:{{ .Values.ports.metrics }}"
             - "--health-probe-bind-address=:{{ .Values.ports.health }}"
             {{- range $i, $endpoint := .Values.checkEndpoints }}
+            {{- if and .url (not (regexMatch "^https?://[^/@?#$ ]+(/[^?#$ ]*)?$" .url)) }}
+            {{- fail (printf "checkEndpoints[%d].url must be like https://host:port/path, with no user name, query or placeholder" $i) }}
+            {{- end }}
             - {{ printf "--check-endpoint=%s=/etc/check-endpoints/%d" (required "each of checkEndpoints needs a url" .url) $i | quote }}
             {{- end }}
             {{- range .Values.extraArgs }}

@@ -26,8 +26,8 @@ type Question struct {
 	Check    config.Check
 	Revision RevisionID
 	Step     StepName
-	// Nodes have a pod of the revision that has been available.
-	Nodes []string
+	// Nodes have a pod of the revision that has been available, and Pods are the names of those.
+	Nodes, Pods []string
 }
 
 // Answer is the latest one of a check.
@@ -74,16 +74,16 @@ func (p *planner) questions(f *fleet) []Question {
 	if f.trial == nil || len(p.staging.Checks) == 0 || p.Record.Paused || p.Record.Halted() {
 		return nil
 	}
-	var nodes []string
+	var nodes, pods []string
 	for _, n := range filter(f.nodes, p.isChecked) {
-		nodes = append(nodes, n.Name)
+		nodes, pods = append(nodes, n.Name), append(pods, n.pod.Name)
 	}
 	var due []Question
 	for _, check := range p.staging.Checks {
 		last := p.answerOf(check)
 		isDue := last == nil || p.timers.passed(last.Asked.Add(check.Interval.Duration)) || p.soakIsOver(f.trial) && last.Asked.Before(f.trial.soakEnd)
 		if isDue && len(nodes) > 0 {
-			due = append(due, Question{Check: check, Revision: p.target.ID, Step: f.trial.name, Nodes: nodes})
+			due = append(due, Question{Check: check, Revision: p.target.ID, Step: f.trial.name, Nodes: nodes, Pods: pods})
 		}
 	}
 	return due

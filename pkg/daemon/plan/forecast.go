@@ -10,6 +10,8 @@ import (
 // Forecast is how a release that changes every pod would pass through today's nodes, if nothing went wrong.
 type Forecast struct {
 	Steps []ForecastStep
+	// NoCanary are the groups of canaryPer that canarySelector leaves out, each as its labels' values with commas between.
+	NoCanary []string
 	// Shortest adds up those of the steps. Earliest is the end of a release that starts now, which closed windows put off.
 	Shortest time.Duration
 	Earliest time.Time
@@ -83,6 +85,9 @@ func (c *forecaster) addCanary(desired int) {
 			groups.Insert(c.groupOf(n))
 			c.reached.Insert(n)
 		}
+	}
+	for _, left := range sets.List(c.groupsOf(c.nodes).Difference(groups)) {
+		c.NoCanary = append(c.NoCanary, string(left))
 	}
 	others := c.reach(choices, scale(&c.Rollout.CanaryNodes, desired, true))
 	about := "one node for each group of canaryPer"

@@ -46,7 +46,7 @@ func (s *session) approve(ctx context.Context, named []string, a approval) error
 }
 
 func (a approval) awaitedBy(r plan.Record) bool {
-	return r.Steps.AwaitsApproval() && (a.revision == "" || a.revision == r.Target().ID) && (a.step == "" || a.step == r.Steps.Current.Name)
+	return r.Steps.AwaitsApproval() && !r.Halted() && (a.revision == "" || a.revision == r.Target().ID) && (a.step == "" || a.step == r.Steps.Current.Name)
 }
 
 // givenIn reports whether this very approval is no longer needed, so that sending it again is no error.
@@ -60,6 +60,10 @@ func (a approval) givenIn(r plan.Record) bool {
 
 func (a approval) whyNot(r plan.Record) string {
 	switch current := r.Steps.Current.Name; {
+	case r.Halted():
+		return "the release is halted; see `status`"
+	case r.Candidate() == nil && r.Rejected():
+		return fmt.Sprintf("revision %s was rolled back: %s", r.Desired.ID, r.Failure.Message)
 	case r.Candidate() == nil:
 		return "no release is on its way through steps"
 	case a.revision != "" && a.revision != r.Target().ID:

@@ -33,7 +33,7 @@ func (s *session) steer(ctx context.Context, keys []config.Key, annotations func
 		if _, err := client.Patch(ctx, key.Name, types.MergePatchType, patch.JSON(body), metav1.PatchOptions{}); err != nil {
 			return err
 		}
-		err := wait.PollUntilContextTimeout(ctx, pollInterval, answerTimeout, true, func(ctx context.Context) (bool, error) {
+		err := wait.PollUntilContextTimeout(ctx, pollInterval, answerTimeout, true, func(context.Context) (bool, error) {
 			ds, err := client.Get(ctx, key.Name, metav1.GetOptions{})
 			return err == nil && ds.Annotations[names.Request] == "", err
 		})

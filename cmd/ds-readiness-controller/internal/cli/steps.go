@@ -10,7 +10,9 @@ import (
 	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/util/duration"
 
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
@@ -130,8 +132,24 @@ func stagingWarnings(entry config.DaemonSet, forecast plan.Forecast, nodes []*vi
 		}
 	}
 	staging := entry.Rollout.Staged()
+	unused := func(key string) bool {
+		return !slices.ContainsFunc(nodes, func(n *view.Node) bool { return labels.Set(n.Labels).Has(key) })
+	}
+	for _, requirement := range staging.CanarySelector.Requirements() {
+		if unused(requirement.Key()) {
+			warn("no node has the label %s of canarySelector; check the spelling", requirement.Key())
+		}
+	}
+	for _, key := range staging.CanaryPer {
+		if key != corev1.LabelArchStable && unused(key) {
+			warn("no node has the label %s of canaryPer; check the spelling", key)
+		}
+	}
+	if len(forecast.NoCanary) > 0 && len(staging.CanaryPer) > 0 {
+		warn("canarySelector leaves no canary for the nodes with %s as their %s", strings.Join(forecast.NoCanary, " or "), strings.Join(staging.CanaryPer, ","))
+	}
 	for i, step := range staging.Steps {
-		if step.By != "" && !slices.ContainsFunc(nodes, func(n *view.Node) bool { return n.Labels[step.By] != "" }) {
+		if step.By != "" && unused(step.By) {
 			warn("no node has the label %s, so step %d takes its nodes all in one; check the spelling", step.By, i+1)
 		}
 	}

@@ -27,6 +27,9 @@ func (s *session) undo(ctx context.Context, named []string, to plan.RevisionID) 
 	if !recorded || record.Released != "" {
 		return errNotManaged(key)
 	}
+	if daemon.AwaitsRollback(record, picked[0]) {
+		return errTemplateWaits(key)
+	}
 	earlier, err := s.earlierRevision(ctx, picked[0], record, to)
 	if err != nil {
 		return err
