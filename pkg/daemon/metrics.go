@@ -57,7 +57,6 @@ func truth(holds bool) float64 {
 
 func (m *metrics) setReport(key config.Key, report plan.Report, failure *plan.Failure) {
 	m.failed.WithLabelValues(key.String()).Set(truth(failure != nil))
-	m.setStep(key, report)
 	for _, phase := range plan.Phases() {
 		m.phase.WithLabelValues(key.String(), string(phase)).Set(truth(phase == report.Phase))
 	}

@@ -97,6 +97,8 @@ type statusWriter struct {
 	// shown is the last report that a version of the DaemonSet was found to show. Most plans repeat it.
 	shown   plan.Report
 	shownOn *appsv1.DaemonSet
+	// measured is the report that the metrics show.
+	measured plan.Report
 }
 
 // write returns when to come back with another report, or zero.
@@ -106,6 +108,8 @@ func (s *statusWriter) write(ctx context.Context, snapshot *plan.Snapshot, repor
 		return time.Time{}
 	}
 	s.metrics.setReport(s.key, report, snapshot.Record.Failure)
+	s.metrics.setStep(s.key, s.measured, report)
+	s.measured = report
 	wanted := live.Status
 	if !snapshot.Builtin {
 		wanted = report.Status

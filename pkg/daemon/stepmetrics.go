@@ -1,8 +1,11 @@
 package daemon
 
 import (
+	"slices"
+
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
+	"k8s.io/utils/ptr"
 
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon/plan"
@@ -34,21 +37,30 @@ func newStepMetrics(with promauto.Factory) stepMetrics {
 	}
 }
 
-func (m stepMetrics) setStep(key config.Key, report plan.Report) {
+// setStep deletes only the series of the report before that have ended, so that no scrape misses one that goes on.
+func (m stepMetrics) setStep(key config.Key, before, report plan.Report) {
 	for _, wait := range plan.Waits() {
 		m.waiting.WithLabelValues(key.String(), string(wait)).Set(truth(wait == report.WaitingFor))
 	}
-	deleteSeries(key, m.stepNodes, m.soakEnd, m.check)
+	for _, old := range before.Checks {
+		if !slices.ContainsFunc(report.Checks, func(c plan.CheckState) bool { return c.Name == old.Name && c.Result == old.Result }) {
+			m.check.DeleteLabelValues(key.String(), old.Name, string(old.Result))
+		}
+	}
 	for _, check := range report.Checks {
 		m.check.WithLabelValues(key.String(), check.Name, string(check.Result)).Set(1)
 	}
-	step := report.Step
-	if step == nil {
-		return
+	step := ptr.Deref(report.Step, plan.StepReport{})
+	if before.Step != nil && before.Step.Name != step.Name {
+		deleteSeries(key, m.stepNodes)
 	}
-	m.stepNodes.WithLabelValues(key.String(), string(step.Name), "wanted").Set(float64(step.Wanted))
-	m.stepNodes.WithLabelValues(key.String(), string(step.Name), "updated").Set(float64(step.Updated))
-	if !step.SoakEnds.IsZero() {
+	if report.Step != nil {
+		m.stepNodes.WithLabelValues(key.String(), string(step.Name), "wanted").Set(float64(step.Wanted))
+		m.stepNodes.WithLabelValues(key.String(), string(step.Name), "updated").Set(float64(step.Updated))
+	}
+	if step.SoakEnds.IsZero() {
+		deleteSeries(key, m.soakEnd)
+	} else {
 		m.soakEnd.WithLabelValues(key.String()).Set(float64(step.SoakEnds.Unix()))
 	}
 }

@@ -4,6 +4,8 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"net/http"
+	"net/http/httptest"
 	"os"
 	"regexp"
 	"strings"
@@ -167,6 +169,10 @@ func TestDashboardAndAlertsUseMetricsThatExist(t *testing.T) {
 	e.run("--leader-elect=true")
 	e.roll("", agent("1"))
 	e.opens(e.AddNodes("node", 1, tc.Gated)...)
+	// Some metrics exist only while a candidate soaks and is checked.
+	monitor := httptest.NewServer(http.NotFoundHandler())
+	t.Cleanup(monitor.Close)
+	e.Configure(fmt.Sprintf("rollout: {canarySoak: 1h, checks: [{name: monitor, http: {url: %q}}]}", monitor.URL), agent("2"))
 	read := func(name string) []byte {
 		text, err := os.ReadFile(tc.Root(t, "deploy", "chart", "files", name))
 		e.Must(err)

@@ -96,6 +96,10 @@ func TestZoneByZoneWithApprovals(t *testing.T) {
 				e.Must(equal("the stored image", "agent:1", e.stored("agent").Spec.Template.Spec.Containers[0].Image))
 				e.cli("rollout", "approve")
 				e.rolledOut()
+				e.Eventually(func() error {
+					_, err := e.controller.Metric("dsreadiness_rollout_step_nodes")
+					return tc.Want(err != nil, "a step's metric outlasts the release")
+				})
 				e.Must(equal("approvals", 3, e.event("StepApproved")))
 				e.quiet()
 			})
