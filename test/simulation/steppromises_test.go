@@ -13,6 +13,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/intstr"
 
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon/plan"
 )
@@ -134,7 +136,12 @@ func (w *world) surelyHas(set *daemonSet, n *node, wanted string) *pod {
 // surelyServes reports whether the controller cannot but count the node as one where the image works.
 func (w *world) surelyServes(set *daemonSet, n *node, wanted string) bool {
 	p := w.surelyHas(set, n, wanted)
-	return p != nil && p.serving() && p.flaw() != noDriver
+	if p == nil || !p.serving() || p.flaw() == noDriver {
+		return false
+	}
+	// A node whose pods were both failing leaves its place, until the controller has seen it recover.
+	mended := strings.Contains(p.Annotations[names.Origin], string(view.WasFailing))
+	return !mended || !w.jittery || !w.lasts(p.shownSince.Add(reaction))
 }
 
 var stepInEvent = regexp.MustCompile(`step ([^\s:,]+)`)

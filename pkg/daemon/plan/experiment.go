@@ -19,9 +19,11 @@ const (
 )
 
 // experimenting reports whether a pod's origin is an experiment of this attempt that has no finding yet.
+// One that began on an earlier machine of the same name is void.
 func (p *planner) experimenting(n *nodeState, origin *view.Origin) bool {
 	concludes := func(f Finding) bool { return f.Experiment.Equal(origin.At) }
-	return p.thisAttempt(origin) && origin.Experiment() && p.previous != nil && !slices.ContainsFunc(p.findings[n.Node.UID], concludes)
+	return p.thisAttempt(origin) && origin.Experiment() && !n.Node.CreationTimestamp.After(origin.At) &&
+		p.previous != nil && !slices.ContainsFunc(p.findings[n.Node.UID], concludes)
 }
 
 // experimentOn returns the origin of the experiment that is under way on the node, or nil,
