@@ -3,8 +3,9 @@ package placeholder
 import (
 	"net/url"
 	"slices"
-	"strconv"
 	"strings"
+
+	netutils "k8s.io/utils/net"
 )
 
 // URL fills in the placeholders in the path and the query of a URL. A list has commas between its names.
@@ -43,8 +44,8 @@ func (s Subject) URL(text string) (*url.URL, *Error) {
 }
 
 func isPort(text string) bool {
-	port, err := strconv.ParseUint(text, 10, 16)
-	return err == nil && port > 0
+	_, err := netutils.ParsePort(text, false)
+	return err == nil
 }
 
 // isSeparator has those that only some servers know, too.

@@ -69,11 +69,12 @@ func (p *planner) nextStep(f *fleet, steps Steps) (next NamedStep, exists bool) 
 		done.Insert(step.StepID)
 		begun.Insert(step.Key)
 	}
+	usable := filter(f.nodes, p.usableInStep)
 	for i, key := range stepKeys(p.staging.Steps) {
 		if slices.Contains(steps.Ended, key) {
 			continue
 		}
-		for _, value := range valuesOf(nodesByValue(p.staging.Steps[i], filter(f.nodes, p.usableInStep))) {
+		for _, value := range valuesOf(nodesByValue(p.staging.Steps[i], usable)) {
 			if id := (StepID{key, value}); !done.Has(id) {
 				return p.nameStep(i, id), true
 			}

@@ -33,7 +33,7 @@ func (s *session) steer(ctx context.Context, keys []config.Key, annotations func
 		if _, err := client.Patch(ctx, key.Name, types.MergePatchType, patch.JSON(body), metav1.PatchOptions{}); err != nil {
 			return err
 		}
-		err := wait.PollUntilContextTimeout(ctx, pollInterval, answerTimeout, true, func(context.Context) (bool, error) {
+		err := wait.PollUntilContextTimeout(ctx, pollInterval, answerTimeout, true, func(ctx context.Context) (bool, error) {
 			ds, err := client.Get(ctx, key.Name, metav1.GetOptions{})
 			return err == nil && ds.Annotations[names.Request] == "", err
 		})
@@ -199,13 +199,17 @@ func (s *session) send(ctx context.Context, named []string, c command) ([]config
 		key := entry.Key()
 		record, recorded := inst.Records[key]
 		managed := recorded && record.Released == ""
+		var revision *plan.Revision
+		if managed {
+			revision = c.revision(record, len(named) > 0)
+		}
 		switch {
 		// The request would be about another revision than the user means.
-		case managed && c.verb != plan.Skip && c.revision(record, len(named) > 0) != nil && daemon.AwaitsRollback(record, entry):
+		case revision != nil && c.verb != plan.Skip && daemon.AwaitsRollback(record, entry):
 			return nil, errTemplateWaits(key)
-		case managed && c.revision(record, len(named) > 0) != nil:
+		case revision != nil:
 			keys = append(keys, key)
-			request := plan.Request{Verb: c.verb, Revision: c.revision(record, len(named) > 0).ID, ID: rand.String(8)}
+			request := plan.Request{Verb: c.verb, Revision: revision.ID, ID: rand.String(8)}
 			if c.argue != nil {
 				c.argue(record, &request)
 			}
