@@ -32,6 +32,12 @@ func (d Doubling) Exactly(failures int) time.Duration {
 	return steps.Duration
 }
 
+// Conflicts is the waits of a command whose write came to an object that had changed since it was read.
+// A node or pod that is starting changes often, and so does the status of a large DaemonSet.
+func Conflicts() wait.Backoff {
+	return wait.Backoff{Steps: 10, Duration: 10 * time.Millisecond, Factor: 1.5, Jitter: 1}
+}
+
 // Sleep waits for a while. It reports false if ctx ends first.
 func Sleep(ctx context.Context, d time.Duration) bool {
 	select {

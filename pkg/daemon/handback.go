@@ -3,10 +3,12 @@ package daemon
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
 	"strings"
 
+	"github.com/go-logr/logr"
 	appsv1 "k8s.io/api/apps/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -14,6 +16,7 @@ import (
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/util/retry"
 
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/backoff"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/patch"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
@@ -75,7 +78,11 @@ func Release(ctx context.Context, client kubernetes.Interface, key, configMap co
 	if err != nil || ds == nil {
 		return result, err
 	}
-	outdated, err := settlePods(ctx, client, ds)
+	var outdated int
+	err = retry.OnError(backoff.Conflicts(), func(err error) bool { return errors.Is(err, errPodChanged) }, func() error {
+		outdated, err = settlePods(ctx, client, ds)
+		return err
+	})
 	if err != nil {
 		return result, err
 	}
@@ -90,7 +97,7 @@ func Release(ctx context.Context, client kubernetes.Interface, key, configMap co
 		strategy = ds.Spec.UpdateStrategy
 	}
 	conditions := patch.Object{"status": patch.Object{"conditions": othersConditions(ds)}}
-	err = retry.RetryOnConflict(retry.DefaultBackoff, func() error {
+	err = retry.RetryOnConflict(backoff.Conflicts(), func() error {
 		if ds, err = daemonSets.Patch(ctx, key.Name, types.MergePatchType, patch.JSON(conditions), metav1.PatchOptions{}, "status"); err != nil {
 			return err
 		}
@@ -124,8 +131,12 @@ func Manifest(live *appsv1.DaemonSet) *appsv1.DaemonSet {
 	return ds
 }
 
+// errPodChanged means that a node's plan was out of date, and that its pods must be read again.
+var errPodChanged = errors.New("they keep changing; try again")
+
 // settlePods leaves no pod held, waiting or pulling, labels the current ones so that the
-// built-in controller knows them, and counts the rest.
+// built-in controller knows them, and counts the rest. A node whose pods have changed
+// since they were read stops no other node, and ends in [errPodChanged].
 func settlePods(ctx context.Context, client kubernetes.Interface, ds *appsv1.DaemonSet) (outdated int, err error) {
 	selected := metav1.ListOptions{LabelSelector: selectorOf(ds).String()}
 	revisions, err := ListRevisions(ctx, client, ds)
@@ -148,12 +159,18 @@ func settlePods(ctx context.Context, client kubernetes.Interface, ds *appsv1.Dae
 
 	jobs, outdated := plan.Release(snapshot)
 	writer := podWriter{client: client, daemonSet: ds, cached: func() *appsv1.DaemonSet { return nil }}
+	// The caller reports a failure, so the writer need not log it.
+	unlogged := logr.NewContext(ctx, logr.Discard())
+	var changed error
 	for _, job := range jobs {
-		if outcome := writer.do(ctx, job); outcome.Failed {
-			return 0, fmt.Errorf("cannot finish with the pods of node %s; try again", job.Node)
+		switch outcome := writer.do(unlogged, job); {
+		case len(outcome.Changed) > 0:
+			changed = fmt.Errorf("cannot finish with the pods of node %s: %w", job.Node, errPodChanged)
+		case outcome.Failed:
+			return 0, fmt.Errorf("on node %s, %s; fix that and try again", job.Node, outcome.Error)
 		}
 	}
-	return outdated, nil
+	return outdated, changed
 }
 
 // ListRevisions reads the ControllerRevisions that may be a DaemonSet's.

@@ -87,7 +87,7 @@ func TestPlanChangesNothing(t *testing.T) {
 		"datadog/csi: unchanged, 0 pods", "no priority class", "datadog/agent does not cover"))
 	e.Must(contains(e.cli(planOf(agent("1", selecting("absent", "label")))...), "waits for `rollout promote`"))
 	e.fails("the apiserver refuses it", planOf(agent("2", tc.MaxUnavailable("0")))...)
-	for _, write := range e.Writes(names.Program + "-cli") {
+	for _, write := range e.Writes(cliAgent) {
 		e.Must(contains(write, "dryRun=All"))
 	}
 }

@@ -73,23 +73,3 @@ func TestOrphanedInMidHandOver(t *testing.T) {
 	e.quiet()
 	e.Must(equal("most nodes with no pod", 0, e.Promises.Tally("agent").MostDown))
 }
-
-// The controller dies before a hand-over, and the built-in controller's pod is slow to start.
-func TestReleaseKeepsTheOnlyReadyPod(t *testing.T) {
-	e := beside(t)
-	e.AddNodes("node", 1)
-	e.roll("", agent("1", tc.MaxSurge("1")))
-	e.Kubelets.Script(func(pod *corev1.Pod, conduct *tc.Conduct) {
-		if pod.Annotations[names.Origin] == "" {
-			conduct.Start = time.Hour
-		}
-	})
-	e.DelayPodRequests(names.Program, http.MethodPatch, time.Minute)
-	e.Configure("rollout: {canarySoak: 1h}", agent("2", tc.MaxSurge("1")))
-	e.Eventually(e.has("agent", census{"agent:1 unready": 1, "agent:2": 1}))
-	e.controller.Crash()
-	e.Must(e.Client.CoreV1().ConfigMaps(tc.Namespace).DeleteCollection(e.Context, metav1.DeleteOptions{}, metav1.ListOptions{}))
-	e.cli("release")
-	e.Eventually(e.has("agent", census{"agent:2": 1}))
-	e.Must(equal("most nodes with no pod", 0, e.Promises.Tally("agent").MostDown))
-}

@@ -6,15 +6,14 @@ import (
 	"fmt"
 	"slices"
 	"sync"
-	"time"
 
 	authenticationv1 "k8s.io/api/authentication/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/util/wait"
 	"k8s.io/client-go/util/retry"
 	"k8s.io/client-go/util/workqueue"
 
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/backoff"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
@@ -91,9 +90,7 @@ func (s *session) summarize(ctx context.Context, gate config.Gate, nodes []*view
 
 // forceOpen reports whether it took the gate off the node.
 func (s *session) forceOpen(ctx context.Context, gate config.Gate, name string) (removed bool, err error) {
-	// A node that is starting changes often.
-	conflicts := wait.Backoff{Steps: 10, Duration: 10 * time.Millisecond, Factor: 1.5, Jitter: 1}
-	err = retry.RetryOnConflict(conflicts, func() error {
+	err = retry.RetryOnConflict(backoff.Conflicts(), func() error {
 		node, err := existing(s.client.CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{}))
 		if err != nil || node == nil {
 			return err

@@ -1,0 +1,124 @@
+package integration
+
+import (
+	"errors"
+	"net/http"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	admissionv1 "k8s.io/api/admissionregistration/v1"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
+	tc "github.com/dsreadinesscontroller/ds-readiness-controller/internal/testcluster"
+)
+
+const cliAgent = names.Program + "-cli"
+
+// crashBeforeHandOver leaves one node with a Ready held pod of agent:2, and with a pod of agent:1 that the
+// built-in controller made and that does not start. It returns the second one.
+func (e *env) crashBeforeHandOver() *corev1.Pod {
+	e.T.Helper()
+	e.AddNodes("node", 1)
+	e.roll("", agent("1", tc.MaxSurge("1")))
+	e.Kubelets.Script(func(pod *corev1.Pod, conduct *tc.Conduct) {
+		if pod.Annotations[names.Origin] == "" {
+			conduct.Start = time.Hour
+		}
+	})
+	first := e.podOn("agent", "node-1")
+	e.DelayPodRequests(names.Program, http.MethodPatch, time.Minute)
+	e.Configure("rollout: {canarySoak: 1h}", agent("2", tc.MaxSurge("1")))
+	var starting corev1.Pod
+	e.Eventually(func() error {
+		pods := e.pods("agent")
+		i := slices.IndexFunc(pods, func(pod corev1.Pod) bool { return pod.UID != first.UID && tc.Image(&pod) == "agent:1" })
+		if i >= 0 {
+			starting = pods[i]
+		}
+		return tc.Want(i >= 0, "the built-in controller has made no pod")
+	})
+	e.controller.Crash()
+	e.Must(e.Client.CoreV1().ConfigMaps(tc.Namespace).DeleteCollection(e.Context, metav1.DeleteOptions{}, metav1.ListOptions{}))
+	return &starting
+}
+
+// releaseDuring runs `release`, and holds up its first request about a pod with an HTTP method until a change is made.
+func (e *env) releaseDuring(method string, change func()) string {
+	e.T.Helper()
+	e.DelayPodRequests(cliAgent, method, time.Hour)
+	var output strings.Builder
+	release := e.Command(binary, "release")
+	release.Stdout, release.Stderr = &output, &output
+	e.Must(release.Start())
+	e.Eventually(func() error {
+		held := func(write string) bool { return strings.HasPrefix(write, method) && strings.Contains(write, "/pods/") }
+		return tc.Want(slices.ContainsFunc(e.Writes(cliAgent), held), "release has sent no %s for a pod", method)
+	})
+	change()
+	e.DelayPodRequests(cliAgent, method, 0)
+	err := release.Wait()
+	e.Must(tc.Want(err == nil, "release: %v\n%s", err, &output))
+	return output.String()
+}
+
+func (e *env) annotatePod(pod *corev1.Pod, options metav1.PatchOptions) error {
+	body := []byte(`{"metadata":{"annotations":{"example.com/seen":"true"}}}`)
+	return tc.Err(e.Client.CoreV1().Pods(pod.Namespace).Patch(e.Context, pod.Name, types.MergePatchType, body, options))
+}
+
+// The pod that is not Ready changes after `release` has read it, as a pod that is starting often does.
+func TestReleaseKeepsTheOnlyReadyPod(t *testing.T) {
+	e := beside(t)
+	starting := e.crashBeforeHandOver()
+	e.releaseDuring(http.MethodDelete, func() { e.Must(e.annotatePod(starting, metav1.PatchOptions{})) })
+	e.Eventually(e.has("agent", census{"agent:2": 1}))
+	e.Must(equal("most nodes with no pod", 0, e.Promises.Tally("agent").MostDown))
+}
+
+func TestReleaseKeepsAPodThatTurnsReadyMeanwhile(t *testing.T) {
+	e := beside(t)
+	starting := e.crashBeforeHandOver()
+	output := e.releaseDuring(http.MethodDelete, func() {
+		e.Kubelets.Script(nil)
+		e.Eventually(e.has("agent", census{"agent:1": 1, "agent:2": 1}))
+	})
+	e.Must(contains(output, "released, with its RollingUpdate strategy"))
+	e.Eventually(e.has("agent", census{"agent:1": 1}))
+	e.Must(equal("the pod that stays", starting.UID, e.podOn("agent", "node-1").UID))
+	e.Must(equal("most nodes with no pod", 0, e.Promises.Tally("agent").MostDown))
+}
+
+func TestReleaseGoesOnIfAPodVanishes(t *testing.T) {
+	e := beside(t)
+	starting := e.crashBeforeHandOver()
+	e.releaseDuring(http.MethodPatch, func() {
+		// It is the test that takes the node's only Ready pod.
+		e.Promises.Excuse("node-1")
+		for _, pod := range e.pods("agent") {
+			if pod.UID != starting.UID {
+				e.Must(e.Client.CoreV1().Pods(pod.Namespace).Delete(e.Context, pod.Name, metav1.DeleteOptions{GracePeriodSeconds: new(int64(0))}))
+			}
+		}
+	})
+	e.Must(equal("the pod that stays", starting.UID, e.podOn("agent", "node-1").UID))
+}
+
+func TestReleaseSaysWhyItCannotFinish(t *testing.T) {
+	e := beside(t)
+	starting := e.crashBeforeHandOver()
+	lift := e.deny("pods", admissionv1.Update, "true", func() error { return e.annotatePod(starting, metav1.PatchOptions{DryRun: dryRun}) })
+	output, err := e.try("release")
+	_, failure, _ := strings.Cut(output, "error: ")
+	e.Must(errors.Join(tc.Want(err != nil, "release succeeded: %s", output), contains(failure, "node-1", "the test says no")))
+	e.Must(e.has("agent", census{"agent:1 unready": 1, "agent:2": 1})())
+
+	lift()
+	e.Eventually(func() error { return e.annotatePod(starting, metav1.PatchOptions{DryRun: dryRun}) })
+	e.cli("release")
+	e.Eventually(e.has("agent", census{"agent:2": 1}))
+}
