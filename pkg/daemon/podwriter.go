@@ -159,9 +159,13 @@ func (w podWriter) change(ctx context.Context, node string, step plan.Step, hand
 	case apierrors.IsNotFound(err) || apierrors.IsConflict(err):
 		outcome.Changed = append(outcome.Changed, pod)
 	case uncertain(err):
-		if found := w.readBack(ctx, pod.Name); found != nil && found.UID == pod.UID {
+		found := w.readBack(ctx, pod.Name)
+		gone := found == nil || found.UID != pod.UID
+		if !gone {
 			outcome.Version = later(outcome.Version, found.ResourceVersion)
-		} else {
+		}
+		// A pod that was deleted stays until its kubelet has stopped it.
+		if gone || deletes && found.DeletionTimestamp != nil {
 			outcome.Deleted = append(outcome.Deleted, pod)
 		}
 	}
