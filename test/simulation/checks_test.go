@@ -39,7 +39,7 @@ func (m monitor) answer(subject placeholder.Subject, asked time.Time) plan.Resul
 	case w.lasts(w.faults.monitor):
 		return plan.NoAnswer
 	case set.flaws[wanted] == leaks, set.flaws[wanted] == leaksUnderLoad && len(subject.Nodes) > 3:
-		set.noteFailure(wanted, subject.Nodes[0])
+		w.noteFailure(set, wanted, subject.Nodes[0])
 		return plan.Fail
 	case w.lasts(w.faults.falseAlarm):
 		return plan.Fail

@@ -99,7 +99,7 @@ func (w *world) admit(p *corev1.Pod) error {
 	case w.lasts(w.faults.admission):
 		return apierrors.NewInternalError(errors.New(`failed calling webhook "policy": connection refused`))
 	case set.flaws[image(p)] == refused:
-		set.noteFailure(image(p), nodeOf(p))
+		w.noteFailure(set, image(p), nodeOf(p))
 		return forbidden("violates PodSecurity")
 	case set.quota.hard > 0 && set.quota.used+cpuOf(&p.Spec) > set.quota.hard:
 		return forbidden("exceeded quota: cpu")
@@ -308,7 +308,7 @@ func (w *world) conduct(p *pod, n *node) (condition, time.Time) {
 	case flaw == fades && w.lasts(p.bound.Add(fadesAfter)):
 		return running, p.bound.Add(fadesAfter)
 	case flaw == fades:
-		p.set.noteFailure(image(p.Pod), n.Name)
+		w.noteFailure(p.set, image(p.Pod), n.Name)
 		return unready, time.Time{}
 	case readyFor == 0:
 		return running, time.Time{}

@@ -122,7 +122,7 @@ func (w *world) pull(p *puller, n *node) (condition, time.Time) {
 	case w.lasts(w.faults.registry):
 		return pullTimesOut, w.faults.registry
 	case p.set.flaws[wanted] == missing:
-		p.set.noteFailure(wanted, n.Name)
+		w.noteFailure(p.set, wanted, n.Name)
 		return notFound, time.Time{}
 	case w.lasts(p.boundAt.Add(n.pull)):
 		return starting, p.boundAt.Add(n.pull)

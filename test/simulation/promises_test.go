@@ -24,7 +24,7 @@ const reaction = 6 * maxDelay
 
 // evidence is what has truly happened to one DaemonSet.
 type evidence struct {
-	// These are by image. failedOn has the nodes where the image's own flaw has shown.
+	// These are by image. failedOn has the machines where the image's own flaw has shown.
 	wasReady, wasStored sets.Set[string]
 	failedOn            map[string]sets.Set[string]
 	storedAt            time.Time
@@ -115,11 +115,16 @@ func (w *world) budget(set *daemonSet) int {
 	return most
 }
 
-func (s *daemonSet) noteFailure(image, node string) {
-	if s.failedOn[image] == nil {
-		s.failedOn[image] = sets.New[string]()
+// noteFailure counts machines, of which several can have one name, one after another.
+func (w *world) noteFailure(set *daemonSet, image, node string) {
+	machine := node
+	if n := w.node(node); n != nil {
+		machine = string(n.UID)
 	}
-	s.failedOn[image].Insert(node)
+	if set.failedOn[image] == nil {
+		set.failedOn[image] = sets.New[string]()
+	}
+	set.failedOn[image].Insert(machine)
 }
 
 func (s *daemonSet) noteCommand(verb plan.Verb, node string) {
@@ -149,7 +154,7 @@ func (w *world) noteReport(p *pod, n *node) {
 	}
 	ownCrash := p.shown == crashing && (flaw == crashes || flaw == late || flaw == picky && n.odd)
 	if ownCrash || p.shown == notFound || p.shown == running && flaw == noDriver {
-		set.noteFailure(image(p.Pod), n.Name)
+		w.noteFailure(set, image(p.Pod), n.Name)
 	}
 }
 
