@@ -3,6 +3,7 @@ package testcluster
 import (
 	"cmp"
 	"context"
+	"errors"
 	"io"
 	"net"
 	"net/http"
@@ -18,8 +19,10 @@ import (
 	"github.com/go-logr/logr"
 	"go.etcd.io/etcd/server/v3/embed"
 	"go.uber.org/zap"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/rand"
 	genericapiserver "k8s.io/apiserver/pkg/server"
+	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/util/cert"
 	"k8s.io/klog/v2"
@@ -52,8 +55,7 @@ func StartEtcd(t testing.TB) {
 	}
 }
 
-// starting lets one apiserver start at a time: that sets globals, and the
-// framework gives it only ten seconds.
+// starting lets one apiserver start at a time, since that sets globals.
 var starting sync.Mutex
 
 type apiserver struct {
@@ -98,7 +100,7 @@ func (a *apiserver) start() {
 	if err := os.WriteFile(tokens, []byte(adminToken+",admin,admin,system:masters\n"), 0o600); err != nil {
 		a.t.Fatal(err)
 	}
-	_, _, a.stop = framework.StartTestServer(context.Background(), a.t, framework.TestServerSetup{
+	_, _, a.stop = framework.StartTestServer(context.Background(), patientStart{a.t}, framework.TestServerSetup{
 		DisableInvariantChecks: true,
 		ModifyServerRunOptions: func(o *options.ServerRunOptions) {
 			// The same address, data and credentials let it be restarted under its clients.
@@ -117,6 +119,31 @@ func (a *apiserver) start() {
 			}
 		},
 	})
+	Within(a.t, Patience, a.started)
+}
+
+// patientStart ignores that the framework's ten seconds for an apiserver are over, as
+// a busy machine can need more. The apiserver goes on starting, and we wait for it ourselves.
+type patientStart struct{ testing.TB }
+
+func (p patientStart) Fatal(args ...any) {
+	if err, isError := args[0].(error); !isError || !errors.Is(err, context.DeadlineExceeded) {
+		p.TB.Fatal(args...)
+	}
+}
+
+func (a *apiserver) started() error {
+	client, err := kubernetes.NewForConfig(a.admin)
+	if err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), Patience)
+	defer cancel()
+	return errors.Join(
+		client.Discovery().RESTClient().Get().AbsPath("/healthz").Do(ctx).Error(),
+		Err(client.CoreV1().Namespaces().Get(ctx, metav1.NamespaceDefault, metav1.GetOptions{})),
+		Err(client.CoreV1().Namespaces().Get(ctx, metav1.NamespaceSystem, metav1.GetOptions{})),
+	)
 }
 
 // keepCertificate gives the apiserver the same serving certificate at each start.
