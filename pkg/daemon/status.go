@@ -109,7 +109,8 @@ func (s *statusWriter) write(ctx context.Context, snapshot *plan.Snapshot, repor
 	}
 	s.metrics.setReport(s.key, report, snapshot.Record.Failure)
 	s.metrics.setStep(s.key, s.measured, report)
-	s.measured = report
+	// The metrics now differ from shown, so the next report must not be passed over.
+	s.measured, s.shownOn = report, nil
 	wanted := live.Status
 	if !snapshot.Builtin {
 		wanted = report.Status
