@@ -44,6 +44,8 @@ func (w podWriter) do(ctx context.Context, job plan.Job) plan.Outcome {
 		switch {
 		case step.Revision != nil:
 			created, err = w.place(ctx, job.Node, step, &outcome)
+		case step.Op == plan.Verify:
+			err = w.verify(ctx, step.Pod, &outcome)
 		// There is no pod to hand over.
 		case step.Pod == nil && outcome.Deferred:
 		default:
@@ -168,6 +170,17 @@ func (w podWriter) change(ctx context.Context, node string, step plan.Step, hand
 		if gone || deletes && found.DeletionTimestamp != nil {
 			outcome.Deleted = append(outcome.Deleted, pod)
 		}
+	}
+	return err
+}
+
+func (w podWriter) verify(ctx context.Context, pod *view.Pod, outcome *plan.Outcome) error {
+	bounded, cancel := context.WithTimeout(ctx, writeTimeout)
+	defer cancel()
+	found, err := w.client.CoreV1().Pods(w.daemonSet.Namespace).Get(bounded, pod.Name, metav1.GetOptions{})
+	if apierrors.IsNotFound(err) || err == nil && found.ResourceVersion != pod.ResourceVersion {
+		outcome.Changed = append(outcome.Changed, pod)
+		return fmt.Errorf("pod %s has changed", pod.Name)
 	}
 	return err
 }

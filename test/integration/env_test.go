@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -111,6 +112,47 @@ func (e *env) cli(args ...string) string {
 	return string(output)
 }
 
+// background is a subcommand that runs beside its test.
+type background struct {
+	ended  chan struct{}
+	output string
+	err    error
+}
+
+func (e *env) begin(args ...string) *background {
+	b, cmd := &background{ended: make(chan struct{})}, e.Command(binary, args...)
+	go func() {
+		defer close(b.ended)
+		output, err := cmd.CombinedOutput()
+		b.output, b.err = string(output), tc.Want(err == nil, "%v: %v\n%s", args, err, output)
+	}()
+	return b
+}
+
+func (b *background) running() error {
+	select {
+	case <-b.ended:
+		return errors.Join(fmt.Errorf("the command has ended: %s", b.output), b.err)
+	default:
+		return nil
+	}
+}
+
+func (b *background) wait() (output string, err error) {
+	<-b.ended
+	return b.output, b.err
+}
+
+// timesOut runs `rollout status` until it gives up with a message. On a busy machine one try may not get to read anything.
+func (e *env) timesOut(message string) {
+	e.T.Helper()
+	e.Eventually(func() error {
+		output, err := e.try("rollout", "status", "--timeout", "1s")
+		e.Must(tc.Want(err != nil, "rollout status succeeded: %s", output))
+		return contains(output, message)
+	})
+}
+
 // fails runs a subcommand that must fail with a message.
 func (e *env) fails(message string, args ...string) {
 	e.T.Helper()
@@ -125,6 +167,10 @@ func contains(text string, parts ...string) error {
 		}
 	}
 	return nil
+}
+
+func matches(text, pattern string) error {
+	return tc.Want(regexp.MustCompile(pattern).MatchString(text), "nothing matches %q in:\n%s", pattern, text)
 }
 
 func equal[T any](what string, want, got T) error {

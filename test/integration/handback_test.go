@@ -51,19 +51,21 @@ func (e *env) crashBeforeHandOver() *corev1.Pod {
 func (e *env) releaseDuring(method string, change func()) string {
 	e.T.Helper()
 	e.DelayPodRequests(cliAgent, method, time.Hour)
-	var output strings.Builder
-	release := e.Command(binary, "release")
-	release.Stdout, release.Stderr = &output, &output
-	e.Must(release.Start())
+	release := e.begin("release")
 	e.Eventually(func() error {
-		held := func(write string) bool { return strings.HasPrefix(write, method) && strings.Contains(write, "/pods/") }
-		return tc.Want(slices.ContainsFunc(e.Writes(cliAgent), held), "release has sent no %s for a pod", method)
+		e.Must(release.running())
+		return e.sentPodRequest(cliAgent, method)
 	})
 	change()
 	e.DelayPodRequests(cliAgent, method, 0)
-	err := release.Wait()
-	e.Must(tc.Want(err == nil, "release: %v\n%s", err, &output))
-	return output.String()
+	output, err := release.wait()
+	e.Must(err)
+	return output
+}
+
+func (e *env) sentPodRequest(agent, method string) error {
+	sent := func(write string) bool { return strings.HasPrefix(write, method) && strings.Contains(write, "/pods") }
+	return tc.Want(slices.ContainsFunc(e.Writes(agent), sent), "%s has sent no %s for a pod", agent, method)
 }
 
 func (e *env) annotatePod(pod *corev1.Pod, options metav1.PatchOptions) error {
@@ -121,4 +123,60 @@ func TestReleaseSaysWhyItCannotFinish(t *testing.T) {
 	e.Eventually(func() error { return e.annotatePod(starting, metav1.PatchOptions{DryRun: dryRun}) })
 	e.cli("release")
 	e.Eventually(e.has("agent", census{"agent:2": 1}))
+}
+
+// crashInMidSurge leaves each node with its pod of agent:1, and a held one of agent:2 that is never available.
+func (e *env) crashInMidSurge(nodes int, want census) {
+	e.T.Helper()
+	e.AddNodes("node", nodes)
+	e.roll("", agent("1", tc.MaxSurge("100%")))
+	e.Configure("rollout: {canaryNodes: 0}", agent("2", tc.MaxSurge("100%"), neverAvailable))
+	e.Eventually(e.has("agent", want))
+	e.controller.Crash()
+}
+
+func TestReleaseKeepsAHeldPodThatTurnsReadyMeanwhile(t *testing.T) {
+	e := beside(t)
+	e.scripted(tc.NotReady, image("agent:2"))
+	e.crashInMidSurge(1, census{"agent:1": 1, "agent:2 unready": 1})
+	e.Promises.Excuse("node-1")
+	e.scripted(tc.NotReady, on("node-1"))
+	e.Eventually(e.has("agent", census{"agent:1 unready": 1, "agent:2 unready": 1}))
+	e.releaseDuring(http.MethodDelete, func() {
+		e.scripted(tc.NotReady, image("agent:1"))
+		e.Eventually(e.has("agent", census{"agent:1 unready": 1, "agent:2": 1}))
+	})
+	e.Eventually(e.has("agent", census{"agent:2": 1}))
+}
+
+func TestReleaseKeepsAHeldPodIfTheOtherFailsMeanwhile(t *testing.T) {
+	e := beside(t)
+	e.crashInMidSurge(2, census{"agent:1": 2, "agent:2": 2})
+	// The command is held up at node-1.
+	e.releaseDuring(http.MethodDelete, func() {
+		e.scripted(tc.NotReady, func(pod *corev1.Pod) bool { return on("node-2")(pod) && image("agent:1")(pod) })
+		e.Eventually(e.has("agent", census{"agent:1": 1, "agent:1 unready": 1, "agent:2": 2}))
+	})
+	e.Eventually(e.has("agent", census{"agent:1": 1, "agent:2": 1}))
+	e.Must(e.serves("agent:2", "node-2")())
+}
+
+// A pod that the controller created after the command had looked would wait behind our scheduling gate for good.
+func TestReleaseWaitsForASlowWriteOfTheController(t *testing.T) {
+	e := beside(t)
+	e.AddNodes("node", 1)
+	e.run("--leader-elect=true")
+	e.roll("", agent("1"))
+	e.DelayPodRequests(names.Program, http.MethodPost, time.Hour)
+	e.Configure("", agent("2"))
+	e.Eventually(func() error { return e.sentPodRequest(names.Program, http.MethodPost) })
+	release := e.begin("release")
+	e.Eventually(func() error {
+		return tc.Want(e.stored("agent").Annotations[names.Released] != "", "the DaemonSet is not marked")
+	})
+	e.Consistently(8*time.Second, release.running)
+	e.DelayPodRequests(names.Program, http.MethodPost, 0)
+	output, err := release.wait()
+	e.Must(errors.Join(err, contains(output, "Waiting for the controller")))
+	e.Eventually(e.has("agent", census{"agent:1": 1}))
 }

@@ -3,7 +3,7 @@ package integration
 import (
 	"errors"
 	"fmt"
-	"strings"
+	"net/http"
 	"sync"
 	"testing"
 
@@ -18,7 +18,7 @@ import (
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon"
 )
 
-const prePull = "rollout: {prePull: true, progressDeadline: 8s}"
+const prePull = "rollout: {prePull: true}"
 
 func (e *env) prePullPods(want int) func() error {
 	return func() error {
@@ -79,6 +79,7 @@ func TestAMistypedTagCostsNoPod(t *testing.T) {
 	e.Configure(prePull, agent("2", withInit("init:missing", "100m")))
 	e.condition(daemon.RolledOut, "Canary", "PullingImages", "init:missing: not found")
 	e.restart()
+	e.Configure("rollout: {prePull: true, progressDeadline: 8s}", agent("2", withInit("init:missing", "100m")))
 	e.condition(daemon.RolloutFailed, "True RolledBack", "its image cannot be pulled")
 	e.Eventually(e.prePullPods(0))
 	e.Must(stays())
@@ -117,8 +118,10 @@ func TestHandingBackLeavesNoPrePullPod(t *testing.T) {
 	e := beside(t)
 	e.AddNodes("node", 2)
 	e.roll("", agent("1"))
-	e.Configure(strings.Replace(prePull, "8s", "1h", 1), agent("missing"))
+	e.Configure(prePull, agent("missing"))
 	e.Eventually(e.prePullPods(1))
 	e.cli("release")
+	// The garbage collector would remove the pod too, but a cluster may have none.
+	e.Must(e.sentPodRequest(cliAgent, http.MethodDelete))
 	e.Eventually(e.prePullPods(0))
 }

@@ -88,7 +88,10 @@ func TestZoneByZoneWithApprovals(t *testing.T) {
 				e.fails("is revision "+status.Revision+", and not older", "rollout", "approve", "--revision", "older")
 				e.fails("it is empty", "rollout", "approve", "--revision", "")
 				approve := []string{"rollout", "approve", "--revision", status.Revision, "--step", "1/b"}
+				// Two people send it at once.
+				other := e.begin(approve...)
 				e.cli(approve...)
+				e.Must(tc.Err(other.wait()))
 				e.condition(daemon.RolloutWaiting, "True Approval", "--step 1/a")
 				e.Must(errors.Join(contains(e.cli(approve...), "already past step 1/b"), e.serves("agent:1", "c-1", "c-2")()))
 				e.cli("rollout", "approve")
@@ -98,37 +101,42 @@ func TestZoneByZoneWithApprovals(t *testing.T) {
 				e.rolledOut()
 				e.Eventually(func() error {
 					_, err := e.controller.Metric("dsreadiness_rollout_step_nodes")
-					return tc.Want(err != nil, "a step's metric outlasts the release")
+					return contains(fmt.Sprint(err), "there is no metric")
 				})
-				e.Must(equal("approvals", 3, e.event("StepApproved")))
+				e.Eventually(func() error { return equal("approvals", 3, e.event("StepApproved")) })
 				e.quiet()
 			})
 		})
 	}
 }
 
-func TestAFixWaitsForTheRollbackBeforeIt(t *testing.T) {
-	const settings = "rollout: {steps: [{nodes: 100%, approve: true}]}"
-	e := beside(t)
-	e.AddNodes("node", 3)
-	e.roll(settings, agent("1"))
-	e.Configure(settings, agent("2"))
-	e.condition(daemon.RolledOut, "False AwaitingApproval")
+const oneStep = "rollout: {steps: [{nodes: 100%, approve: true}]}"
 
-	// A long minReadySeconds holds the rollback at its first node.
-	slow := func(ds *appsv1.DaemonSet) { ds.Spec.MinReadySeconds = 3600 }
-	e.Configure(settings, agent("2", slow))
+func neverAvailable(ds *appsv1.DaemonSet) { ds.Spec.MinReadySeconds = 3600 }
+
+// holdARollback aborts agent:2 once three nodes have it. A long minReadySeconds holds the rollback at its first node.
+func (e *env) holdARollback() {
+	e.T.Helper()
+	e.AddNodes("node", 3)
+	e.roll(oneStep, agent("1"))
+	e.Configure(oneStep, agent("2"))
+	e.condition(daemon.RolledOut, "False AwaitingApproval")
+	e.Configure(oneStep, agent("2", neverAvailable))
 	e.condition(daemon.RolledOut, "False AwaitingApproval", "available on 0 of 3")
 	e.cli("rollout", "abort")
-	e.fails("is rolling back", "rollout", "restart")
-	e.Configure(settings, agent("3", slow))
+}
+
+func TestAFixWaitsForTheRollbackBeforeIt(t *testing.T) {
+	e := beside(t)
+	e.holdARollback()
+	e.Configure(oneStep, agent("3", neverAvailable))
 	e.condition(daemon.RolledOut, "False RollingBack", "new template waits for this rollback")
 	for _, verb := range []string{"promote", "retry", "undo"} {
 		e.fails("waits for a rollback", "rollout", verb)
 	}
-	e.fails("waiting for a rollback", "rollout", "status", "--timeout", "1s")
+	e.timesOut("waiting for a rollback")
 	e.restart()
-	e.Configure(settings, agent("3"))
+	e.Configure(oneStep, agent("3"))
 	e.Eventually(e.has("agent", census{"agent:3": 3}))
 	e.condition(daemon.RolledOut, "False AwaitingApproval")
 }
@@ -210,7 +218,8 @@ func TestAClosedWindowHoldsAReleaseAndNoUndo(t *testing.T) {
 		stays := e.unrestarted("agent")
 		e.Configure(closed, agent("4"))
 		e.event("WindowClosed", "waiting for the window that opens at")
-		e.Must(errors.Join(contains(e.cli("status"), "window: opens in 2d"), stays()))
+		// Midnight may have passed since the day was chosen.
+		e.Must(errors.Join(matches(e.cli("status"), `window: opens in (2d|47h)`), stays()))
 
 		e.fails("was never proven, or its ControllerRevision is gone; --to can be", "rollout", "undo", "--to", "unknown")
 		e.Must(contains(e.cli("rollout", "undo", "--to", first), "(agent:1)"))
@@ -248,10 +257,28 @@ func TestPlanAndStatusShowTheSteps(t *testing.T) {
 
 	e.Configure(settings, agent("2"))
 	e.condition(daemon.RolloutWaiting, "True "+string(plan.WaitsForSoak))
-	e.Must(errors.Join(e.serves("agent:2", "a-1", "arm")(), contains(e.cli("status"), "canary: a-1, arm", "soak: 59m left")))
-	e.fails("of the soak left", "rollout", "status", "--timeout", "2s")
+	status := e.cli("status")
+	e.Must(errors.Join(e.serves("agent:2", "a-1", "arm")(), contains(status, "canary: a-1, arm"), matches(status, `soak: 5\dm left`)))
+	e.timesOut("of the soak left")
 	end, err := e.controller.Metric("dsreadiness_rollout_soak_end_timestamp_seconds")
 	e.Must(errors.Join(err, equal("the soak's end", e.agentStatus().Step.SoakEnds.Unix(), int64(end))))
 	e.cli("rollout", "promote")
 	e.rolledOut()
+}
+
+// A script does not wait between its commands, so the controller may not have recorded the pause yet.
+func TestARestartRightAfterAPause(t *testing.T) {
+	e := beside(t)
+	e.holdARollback()
+	e.fails("is rolling back", "rollout", "restart")
+
+	e.controller.Crash()
+	e.cli("rollout", "pause")
+	restart := e.begin("rollout", "restart")
+	e.Eventually(func() error {
+		e.Must(restart.running())
+		return tc.Want(e.stored("agent").Spec.Template.Annotations[names.RestartedAt] != "", "the template is not marked")
+	})
+	e.run()
+	e.Must(tc.Err(restart.wait()))
 }

@@ -26,8 +26,16 @@ func Release(snapshot Snapshot) (jobs []Job, outdated int) {
 			kept, steps = nil, nil
 		}
 		for _, pod := range slices.Concat(n.running(), n.ended, n.prePulls) {
-			if pod != kept && (pod.Waits || pod.Held(p.Stored.Name) || pod.PrePull != nil) {
+			switch {
+			case pod == kept:
+			case pod.Waits || pod.PrePull != nil:
 				steps = append(steps, remove(pod))
+			case !pod.Held(p.Stored.Name):
+			// Either pod may have changed since it was read, and the held one may now be the only one that is Ready.
+			case pod.Ready && kept != nil:
+				steps = append(steps, Step{Op: Verify, Pod: kept}, remove(pod))
+			default:
+				steps = append(steps, removeFailing(pod))
 			}
 		}
 		switch {

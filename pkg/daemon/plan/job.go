@@ -55,6 +55,7 @@ const (
 	Offer    Op = "offer"  // disowns a waiting pod, for the built-in controller to adopt
 	Ungate   Op = "ungate" // removes our scheduling gate
 	Patch    Op = "patch"  // adds labels and tolerations
+	Verify   Op = "verify" // writes nothing, and fails if the pod has changed since it was judged
 )
 
 // Step is one write.

@@ -21,19 +21,40 @@ func (s *session) approve(ctx context.Context, named []string, a approval) error
 		return err
 	}
 	keys := keysOf(picked)
-	waits := func(key config.Key) bool { return a.awaitedBy(inst.Records[key]) }
-	if !slices.ContainsFunc(keys, waits) {
-		given := slices.DeleteFunc(slices.Clone(keys), func(key config.Key) bool { return !a.givenIn(inst.Records[key]) })
-		if len(given) > 0 {
-			return s.confirm(given, fmt.Sprintf("revision %s is already past step %s", a.revision, a.step))
-		}
+	if given := a.alreadyGiven(inst, keys); len(given) > 0 {
+		return s.confirm(given, a.repeated())
 	}
 	for _, key := range keys {
-		if record, recorded := inst.Records[key]; recorded && !waits(key) && (len(named) > 0 || len(keys) == 1) {
+		if record, recorded := inst.Records[key]; recorded && !a.awaitedBy(record) && (len(named) > 0 || len(keys) == 1) {
 			return fmt.Errorf("%s has nothing to approve: %s", key, a.whyNot(record))
 		}
 	}
-	return s.request(ctx, named, command{
+	failure := s.request(ctx, named, a.command())
+	if failure == nil {
+		return nil
+	}
+	// Somebody else may have sent the same approval meanwhile.
+	inst, err = s.load(ctx)
+	if given := a.alreadyGiven(inst, keys); err == nil && len(given) > 0 {
+		return s.confirm(given, a.repeated())
+	}
+	return failure
+}
+
+// alreadyGiven picks the DaemonSets that have had this approval. It picks none while one of them waits for it.
+func (a approval) alreadyGiven(inst installation, keys []config.Key) []config.Key {
+	if slices.ContainsFunc(keys, func(key config.Key) bool { return a.awaitedBy(inst.Records[key]) }) {
+		return nil
+	}
+	return slices.DeleteFunc(slices.Clone(keys), func(key config.Key) bool { return !a.givenIn(inst.Records[key]) })
+}
+
+func (a approval) repeated() string {
+	return fmt.Sprintf("revision %s is already past step %s", a.revision, a.step)
+}
+
+func (a approval) command() command {
+	return command{
 		verb: plan.Approve, done: "approved", hint: "name the DaemonSet to see why",
 		argue: func(r plan.Record, request *plan.Request) { request.Step = r.Steps.Current.Name },
 		revision: func(r plan.Record, _ bool) *plan.Revision {
@@ -42,7 +63,7 @@ func (s *session) approve(ctx context.Context, named []string, a approval) error
 			}
 			return nil
 		},
-	})
+	}
 }
 
 func (a approval) awaitedBy(r plan.Record) bool {

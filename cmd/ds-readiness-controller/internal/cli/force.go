@@ -9,6 +9,7 @@ import (
 
 	authenticationv1 "k8s.io/api/authentication/v1"
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/client-go/util/retry"
 	"k8s.io/client-go/util/workqueue"
@@ -99,6 +100,10 @@ func (s *session) forceOpen(ctx context.Context, gate config.Gate, name string) 
 		removed = err == nil && gate.Closes(node)
 		return err
 	})
+	// The node was deleted after we read it.
+	if apierrors.IsNotFound(err) {
+		return false, nil
+	}
 	return removed, err
 }
 

@@ -4,22 +4,18 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
-	"time"
 
 	"github.com/spf13/cobra"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/patch"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon"
-	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon/plan"
 )
 
 type handedBack struct {
@@ -109,21 +105,6 @@ func (s *session) release(ctx context.Context, openGates bool) error {
 		}
 	}
 	return errors.Join(append(failures, s.print(result))...)
-}
-
-// withdraw gives a running controller time to finish the writes that it has begun.
-func (s *session) withdraw(ctx context.Context, keys []config.Key, uid types.UID) error {
-	for _, key := range keys {
-		if err := daemon.Withdraw(ctx, s.client, key, s.key, uid); err != nil {
-			return fmt.Errorf("releasing %s: %w", key, err)
-		}
-	}
-	// No answer means that none runs.
-	_ = wait.PollUntilContextTimeout(ctx, pollInterval, 5*time.Second, true, func(ctx context.Context) (bool, error) {
-		inst, err := s.load(ctx)
-		return !slices.ContainsFunc(slices.Collect(maps.Values(inst.Records)), func(r plan.Record) bool { return r.Released == "" }), err
-	})
-	return ctx.Err()
 }
 
 // uid is of the ConfigMap that a controller goes by, or will when it starts.

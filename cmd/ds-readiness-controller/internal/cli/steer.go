@@ -11,7 +11,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/rand"
-	"k8s.io/apimachinery/pkg/util/wait"
 
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/patch"
@@ -33,7 +32,7 @@ func (s *session) steer(ctx context.Context, keys []config.Key, annotations func
 		if _, err := client.Patch(ctx, key.Name, types.MergePatchType, patch.JSON(body), metav1.PatchOptions{}); err != nil {
 			return err
 		}
-		err := wait.PollUntilContextTimeout(ctx, pollInterval, answerTimeout, true, func(ctx context.Context) (bool, error) {
+		err := pollUntil(ctx, answerTimeout, func(ctx context.Context) (bool, error) {
 			ds, err := client.Get(ctx, key.Name, metav1.GetOptions{})
 			return err == nil && ds.Annotations[names.Request] == "", err
 		})
@@ -235,8 +234,12 @@ func (s *session) send(ctx context.Context, named []string, c command) ([]config
 		return nil, err
 	}
 	for _, key := range keys {
-		if after.Records[key].Answered != requests[key].ID {
+		switch after.Records[key].Answered {
+		case requests[key].ID:
+		case inst.Records[key].Answered:
 			return nil, fmt.Errorf("the rollout of %s had moved on, and nothing was done; see `rollout history`", key)
+		default:
+			return nil, fmt.Errorf("another command steered %s at the same time, so this one may or may not have been done; see `status`", key)
 		}
 	}
 	return keys, nil
@@ -258,7 +261,7 @@ func (s *session) restart(ctx context.Context, named []string) error {
 		switch record, recorded := inst.Records[entry.Key()]; {
 		case !recorded || record.Released != "":
 			return errNotManaged(entry.Key())
-		case entry.Rollout.Staged().Paced() && record.InRollback() && record.Rejected() && !record.Paused:
+		case entry.Rollout.Staged().Paced() && record.InRollback() && record.Rejected() && !record.Paused && !s.justPaused(ctx, entry.Key()):
 			return fmt.Errorf("%s is rolling back, and a restart would leave the rejected revision on its nodes until their turn; "+
 				"wait for the rollback, or run `rollout pause` first", entry.Key())
 		}
@@ -271,7 +274,7 @@ func (s *session) restart(ctx context.Context, named []string) error {
 		if _, err := s.client.AppsV1().DaemonSets(key.Namespace).Patch(ctx, key.Name, types.MergePatchType, body, metav1.PatchOptions{}); err != nil {
 			return err
 		}
-		err := wait.PollUntilContextTimeout(ctx, pollInterval, answerTimeout, true, func(ctx context.Context) (bool, error) {
+		err := pollUntil(ctx, answerTimeout, func(ctx context.Context) (bool, error) {
 			now, err := s.load(ctx)
 			record, recorded := now.Records[key]
 			return recorded && !daemon.LastRestart(record).Before(at), err
@@ -284,6 +287,12 @@ func (s *session) restart(ctx context.Context, named []string) error {
 		return s.confirm(keys, "restarting; `status` follows it, as `rollout status` fails while a template stands rejected")
 	}
 	return s.confirm(keys, "restarting; `rollout status` follows it")
+}
+
+// justPaused is for a pause that the controller has yet to record: `rollout pause` does not wait for that.
+func (s *session) justPaused(ctx context.Context, key config.Key) bool {
+	ds, err := s.client.AppsV1().DaemonSets(key.Namespace).Get(ctx, key.Name, metav1.GetOptions{})
+	return err == nil && ds.Annotations[names.Paused] == "true"
 }
 
 func errNotManaged(key config.Key) error {
