@@ -50,10 +50,18 @@ func (p *planner) updateNodes(f *fleet) {
 	if f.trial != nil {
 		queue, wanted = f.trial.choices, f.trial.more
 	}
-	left := p.newAllowance(f, queue)
+	left, kept := p.newAllowance(f, queue), 0
 	for _, n := range queue {
-		if wanted > 0 && p.inTime(n) && (p.takeTurn(n, f, left) || n.prePullBegun()) {
+		// A place is kept for a node that is pulling, but not against a broken node: that may hold the slot that it waits for.
+		hasPlace := wanted > kept || wanted > 0 && n.cost != free && p.broken(n)
+		if !hasPlace || !p.inTime(n) {
+			continue
+		}
+		switch turn := p.takeTurn(n, f, left); {
+		case turn == placeTaken:
 			wanted--
+		case turn == placeKept || n.prePullBegun():
+			kept++
 		}
 	}
 	if p.candidate == nil {
@@ -63,18 +71,30 @@ func (p *planner) updateNodes(f *fleet) {
 	}
 }
 
-// takeTurn updates or prepares the node, if it may. It reports whether the node has taken one of the places of a canary or a step.
-func (p *planner) takeTurn(n *nodeState, f *fleet, left *allowance) bool {
+// place is what a node's turn does to the places of a canary or a step.
+type place int
+
+const (
+	placeLeft place = iota
+	// placeKept is for a node that pulls its images first.
+	placeKept
+	placeTaken
+)
+
+// takeTurn updates or prepares the node, if it may.
+func (p *planner) takeTurn(n *nodeState, f *fleet, left *allowance) place {
 	was := p.stateOf(n)
 	switch purpose := p.method(n, was); {
 	case p.waitsForAnswers(n, purpose):
-		return false
+		return placeLeft
 	// Another node must not take the place while this one, already harmed, waits for its turn.
 	case !p.due(n, was):
-		return p.candidate != nil && n.rank == alreadyHarmed
+		if p.candidate == nil || n.rank != alreadyHarmed {
+			return placeLeft
+		}
 	case purpose == Mend:
 		if left.mends <= 0 {
-			return false
+			return placeLeft
 		}
 		left.mends--
 		p.update(n, f, purpose, was)
@@ -82,15 +102,16 @@ func (p *planner) takeTurn(n *nodeState, f *fleet, left *allowance) bool {
 		p.update(n, f, purpose, was)
 	case n.pod.Ready && p.needsPrePull(n):
 		if !left.takePull(n) {
-			return false
+			return placeLeft
 		}
 		p.startPrePull(n)
+		return placeKept
 	case left.budget.take(n, purpose):
 		p.update(n, f, purpose, was)
 	default:
-		return false
+		return placeLeft
 	}
-	return true
+	return placeTaken
 }
 
 // waitsForAnswers reports whether the node's pod is spared because experiments
