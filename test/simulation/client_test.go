@@ -374,6 +374,8 @@ func (c daemonSetClient) Patch(
 			c.w.api.daemonSets.put(&next)
 			c.w.checkStatus(c.w.set(name))
 			return &next, nil
+		case c.w.lasts(c.w.faults.daemonSets):
+			return nil, errDenied
 		default:
 			return c.w.storeDaemonSet(&next), nil
 		}

@@ -129,6 +129,7 @@ func (w *world) createPod(object *corev1.Pod, ours bool) *pod {
 	} else {
 		w.checkBuiltinCreate(p)
 	}
+	set.brought.Insert(p.node + " " + image(object))
 	if object.Spec.NodeName != "" {
 		p.bound = time.Now()
 		w.checkAlone(p)

@@ -57,7 +57,7 @@ type evidence struct {
 	undecidable bool
 
 	steps stepEvidence
-	// brought has "NODE IMAGE" for each image that a replacement of ours has brought to a node.
+	// brought has "NODE IMAGE" for each image that a node has been given a pod of.
 	brought sets.Set[string]
 }
 

@@ -322,7 +322,7 @@ func (s *script) startFault(kind string, d time.Duration) {
 	until := map[string]*time.Time{
 		"outage": &s.faults.outage, "admission": &s.faults.admission, "registry": &s.faults.registry,
 		"deletes": &s.faults.deletes, "updates": &s.faults.updates, "ungates": &s.faults.ungates, "disowns": &s.faults.disowns,
-		"slow-requests": &s.faults.slowRequests, "slow-builtin": &s.faults.slowBuiltin,
+		"daemonsets": &s.faults.daemonSets, "slow-requests": &s.faults.slowRequests, "slow-builtin": &s.faults.slowBuiltin,
 		"monitor": &s.faults.monitor, "false-alarm": &s.faults.falseAlarm, "credentials": &s.faults.credentials,
 	}[kind]
 	*until = time.Now().Add(d)

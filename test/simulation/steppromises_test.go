@@ -51,9 +51,6 @@ func (w *world) checkTurn(set *daemonSet, object *corev1.Pod, label string) {
 	if n == nil || set.brought.Has(n.Name+" "+wanted) || set.quota.wasSet {
 		return
 	}
-	if !isPuller(object) {
-		set.brought.Insert(n.Name + " " + wanted)
-	}
 	first := slices.IndexFunc(set.settings, func(s settings) bool { return s.image == wanted })
 	isNewest := !set.restarted && !slices.ContainsFunc(set.settings[first:], func(s settings) bool { return s.release != set.release })
 	lag := time.Now().Add(-reaction)

@@ -60,6 +60,8 @@ type faults struct {
 	outage, admission, registry time.Time
 	// Admission refuses to delete a pod, to update one, or only to remove its scheduling gate or its owner.
 	deletes, updates, ungates, disowns time.Time
+	// Admission refuses to change a DaemonSet, but for its status and in a dry run.
+	daemonSets time.Time
 	// slowRequests holds up each request of ours for 100 ms, and slowBuiltin each write of the built-in controller for 2 s.
 	slowRequests, slowBuiltin time.Time
 	// The monitor answers no check, or fails each one. Without credentials, no image can be pulled or used.

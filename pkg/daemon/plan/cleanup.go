@@ -68,7 +68,8 @@ func (p *planner) clear(n *nodeState) {
 		}
 	}
 	if !p.Builtin && n.pod != nil {
-		if fit := p.provenOpen.Check(&n.Node.Node); !fit.Stay {
+		// A revision is proven before it is stored, and admission may yet refuse that.
+		if fit := p.provenOpen.Check(&n.Node.Node); !fit.Stay && !p.Stored.Constraints.Check(&n.Node.Node).Stay {
 			p.start(n, Upkeep, fit.String(), remove(n.pod))
 		}
 	}
