@@ -231,3 +231,9 @@ func (p *planner) available(n *nodeState, pod *view.Pod) bool {
 func (p *planner) broken(n *nodeState) bool {
 	return !ready(n.pod) && (p.timers.lasted(n.memo.Down, brokenAfter) || p.timers.lasted(n.memo.pod.troubleSince(), brokenAfter))
 }
+
+// outOfOrder is also true if the node's pod is Ready, and has lacked its CSI driver for more than a moment.
+func (p *planner) outOfOrder(n *nodeState) bool {
+	h := &n.memo.pod
+	return p.broken(n) || !h.working() && p.timers.lasted(h.troubleSince(), brokenAfter)
+}

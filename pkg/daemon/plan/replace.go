@@ -52,15 +52,13 @@ func (p *planner) updateNodes(f *fleet) {
 	}
 	left, kept := p.newAllowance(f, queue), 0
 	for _, n := range queue {
-		// A place is kept for a node that is pulling, but not against a broken node: that may hold the slot that it waits for.
-		hasPlace := wanted > kept || wanted > 0 && n.cost != free && p.broken(n)
-		if !hasPlace || !p.inTime(n) {
+		if !p.hasPlace(n, wanted, kept) || !p.inTime(n) {
 			continue
 		}
-		switch turn := p.takeTurn(n, f, left); {
-		case turn == placeTaken:
+		switch place := p.takeTurn(n, f, left); {
+		case place == placeTaken:
 			wanted--
-		case turn == placeKept || n.prePullBegun():
+		case place == placeKept || n.prePullBegun():
 			kept++
 		}
 	}
@@ -71,11 +69,21 @@ func (p *planner) updateNodes(f *fleet) {
 	}
 }
 
+// hasPlace reports whether a node may have one of the places that are still wanted. Some of those are kept
+// for nodes that pull their images first, and those nodes then need a slot in the budget. A node that is out
+// of order holds its slot until it is updated, so it may take a kept place. Otherwise each would wait for the other.
+func (p *planner) hasPlace(n *nodeState, wanted, kept int) bool {
+	if n.cost != free && p.outOfOrder(n) {
+		return wanted > 0
+	}
+	return wanted > kept
+}
+
 // place is what a node's turn does to the places of a canary or a step.
 type place int
 
 const (
-	placeLeft place = iota
+	noPlace place = iota
 	// placeKept is for a node that pulls its images first.
 	placeKept
 	placeTaken
@@ -86,15 +94,16 @@ func (p *planner) takeTurn(n *nodeState, f *fleet, left *allowance) place {
 	was := p.stateOf(n)
 	switch purpose := p.method(n, was); {
 	case p.waitsForAnswers(n, purpose):
-		return placeLeft
+		return noPlace
 	// Another node must not take the place while this one, already harmed, waits for its turn.
 	case !p.due(n, was):
-		if p.candidate == nil || n.rank != alreadyHarmed {
-			return placeLeft
+		if p.candidate != nil && n.rank == alreadyHarmed {
+			return placeTaken
 		}
+		return noPlace
 	case purpose == Mend:
 		if left.mends <= 0 {
-			return placeLeft
+			return noPlace
 		}
 		left.mends--
 		p.update(n, f, purpose, was)
@@ -102,14 +111,14 @@ func (p *planner) takeTurn(n *nodeState, f *fleet, left *allowance) place {
 		p.update(n, f, purpose, was)
 	case n.pod.Ready && p.needsPrePull(n):
 		if !left.takePull(n) {
-			return placeLeft
+			return noPlace
 		}
 		p.startPrePull(n)
 		return placeKept
 	case left.budget.take(n, purpose):
 		p.update(n, f, purpose, was)
 	default:
-		return placeLeft
+		return noPlace
 	}
 	return placeTaken
 }

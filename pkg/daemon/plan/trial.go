@@ -82,7 +82,7 @@ func (p *planner) assessTrial(f *fleet) {
 	// kept their slots while it is not their turn, it could never get to them.
 	choices := sets.New(f.trial.choices...)
 	for _, n := range f.by[outdated] {
-		if n.cost != free && !choices.Has(n) && !p.thisAttempt(n.origin) && p.broken(n) && p.mayTry(n) && !p.brokenByAbandoned(n, f) {
+		if n.cost != free && !choices.Has(n) && !p.thisAttempt(n.origin) && p.outOfOrder(n) && p.mayTry(n) && !p.brokenByAbandoned(n, f) {
 			n.cost = free
 		}
 	}
