@@ -167,7 +167,7 @@ func settlePods(ctx context.Context, client kubernetes.Interface, ds *appsv1.Dae
 		case len(outcome.Changed) > 0:
 			changed = fmt.Errorf("cannot finish with the pods of node %s: %w", job.Node, errPodChanged)
 		case outcome.Failed:
-			return 0, fmt.Errorf("on node %s, %s; fix that and try again", job.Node, outcome.Error)
+			return 0, fmt.Errorf("on node %s, %s; the command is safe to repeat", job.Node, outcome.Error)
 		}
 	}
 	return outdated, changed

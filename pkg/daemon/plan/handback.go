@@ -5,6 +5,8 @@ import (
 
 	appsv1 "k8s.io/api/apps/v1"
 	extensions "k8s.io/api/extensions/v1beta1"
+
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/view"
 )
 
 // Release plans the jobs after which the built-in controller can take the pods
@@ -30,12 +32,8 @@ func Release(snapshot Snapshot) (jobs []Job, outdated int) {
 			case pod == kept:
 			case pod.Waits || pod.PrePull != nil:
 				steps = append(steps, remove(pod))
-			case !pod.Held(p.Stored.Name):
-			// Either pod may have changed since it was read, and the held one may now be the only one that is Ready.
-			case pod.Ready && kept != nil:
-				steps = append(steps, Step{Op: Verify, Pod: kept}, remove(pod))
-			default:
-				steps = append(steps, removeFailing(pod))
+			case pod.Held(p.Stored.Name):
+				steps = append(steps, removeUnlessNeeded(pod, kept)...)
 			}
 		}
 		switch {
@@ -50,6 +48,14 @@ func Release(snapshot Snapshot) (jobs []Job, outdated int) {
 		}
 	}
 	return p.jobs, outdated
+}
+
+// removeUnlessNeeded deletes a held pod. The steps fail if, since the snapshot, it may have become its node's only Ready pod.
+func removeUnlessNeeded(held, kept *view.Pod) []Step {
+	if held.Ready && kept != nil {
+		return []Step{{Op: Verify, Pod: kept}, remove(held)}
+	}
+	return []Step{removeFailing(held)}
 }
 
 // builtinKnows reports whether the built-in controller takes a pod with these labels for up to date.

@@ -40,10 +40,10 @@ const (
 // Rolls reports whether the job needs a whole snapshot to be planned.
 func (p Purpose) Rolls() bool { return p != Idle && p != Fill && p != Upkeep }
 
-// Op is one kind of write.
+// Op is one kind of request. All but Verify are writes.
 type Op string
 
-// The writes.
+// The requests.
 const (
 	Create   Op = "create"
 	DryRun   Op = "dry-run" // asks whether admission would take the pod
@@ -58,7 +58,7 @@ const (
 	Verify   Op = "verify" // writes nothing, and fails if the pod has changed since it was judged
 )
 
-// Step is one write.
+// Step is one request.
 type Step struct {
 	Op Op
 	// Pod is nil for Create and DryRun, and where the step means the pod that the job created.

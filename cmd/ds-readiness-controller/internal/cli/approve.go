@@ -29,9 +29,9 @@ func (s *session) approve(ctx context.Context, named []string, a approval) error
 			return fmt.Errorf("%s has nothing to approve: %s", key, a.whyNot(record))
 		}
 	}
-	failure := s.request(ctx, named, a.command())
+	approved, failure := s.send(ctx, named, a.command())
 	if failure == nil {
-		return nil
+		return s.confirmRequest(ctx, approved, a.command())
 	}
 	// Somebody else may have sent the same approval meanwhile.
 	inst, err = s.load(ctx)

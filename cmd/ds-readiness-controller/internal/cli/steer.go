@@ -172,6 +172,11 @@ func (s *session) request(ctx context.Context, named []string, c command) error 
 	if err != nil {
 		return err
 	}
+	return s.confirmRequest(ctx, keys, c)
+}
+
+// confirmRequest also says what may yet keep the request from moving a pod.
+func (s *session) confirmRequest(ctx context.Context, keys []config.Key, c command) error {
 	inst, err := s.load(ctx)
 	if slices.ContainsFunc(keys, func(key config.Key) bool { return inst.Records[key].Paused }) {
 		s.remark("The rollout is paused, so no pod is replaced until `rollout resume`.")

@@ -2,22 +2,27 @@ package cli
 
 import (
 	"context"
+	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/utils/ptr"
 
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
+	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/state"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon"
-	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/daemon/plan"
 )
 
 const (
-	// leaseSilence is how long a Lease may go unchanged before we take its holder to be gone. A leader renews it every 2 s.
-	leaseSilence = 5 * time.Second
+	// leaseInterval is how long we wait for the controller before each look at its Lease.
+	leaseInterval = 5 * time.Second
+	// leaseSilence is how long a leader goes on writing after it last renewed the Lease.
+	leaseSilence = 10 * time.Second
 	// jobTimeout covers the three writes that replace a pod, each behind a webhook that takes the most time allowed.
 	jobTimeout = 100 * time.Second
 )
@@ -25,33 +30,73 @@ const (
 // withdraw tells a running controller to leave the DaemonSets alone, and waits until it has finished the
 // writes that it has begun. One that landed later could leave a pod behind our scheduling gate for good.
 func (s *session) withdraw(ctx context.Context, keys []config.Key, uid types.UID) error {
+	var marked []config.Key
 	for _, key := range keys {
 		if err := daemon.Withdraw(ctx, s.client, key, s.key, uid); err != nil {
 			return fmt.Errorf("releasing %s: %w", key, err)
 		}
-	}
-	answered := func(ctx context.Context) (bool, error) {
-		inst, err := s.load(ctx)
-		return !slices.ContainsFunc(slices.Collect(maps.Values(inst.Records)), func(r plan.Record) bool { return r.Released == "" }), err
-	}
-	for began, first := time.Now(), true; time.Since(began) < jobTimeout; first = false {
-		before := s.leaseVersion(ctx)
-		if pollUntil(ctx, leaseSilence, answered) == nil || s.leaseVersion(ctx) == before {
-			return ctx.Err()
+		ds, err := existing(s.client.AppsV1().DaemonSets(key.Namespace).Get(ctx, key.Name, metav1.GetOptions{}))
+		if err != nil {
+			return fmt.Errorf("releasing %s: %w", key, err)
 		}
-		if first {
-			s.remark("Waiting for the controller to finish the writes that it has begun.")
+		if ds != nil && ds.Annotations[names.Released] != "" {
+			marked = append(marked, key)
 		}
 	}
-	s.remark("The controller runs and has not answered in %s, so this goes on without it. Afterwards, delete any pod that stays SchedulingGated.", jobTimeout)
+	if doubt := s.awaitWithdrawal(ctx, marked); doubt != nil && ctx.Err() == nil {
+		s.remark("Going on without the controller's answer: %v. Afterwards, delete any pod that stays SchedulingGated.", doubt)
+	}
 	return ctx.Err()
 }
 
-// leaseVersion changes for as long as a leader runs, whatever its clock says. It is empty if the Lease cannot be read.
-func (s *session) leaseVersion(ctx context.Context) string {
-	lease, err := s.client.CoordinationV1().Leases(s.key.Namespace).Get(ctx, s.key.Name, metav1.GetOptions{})
-	if err != nil {
-		return ""
+// awaitWithdrawal returns nil once the controller has answered, or none runs. Otherwise it says why we cannot be sure.
+func (s *session) awaitWithdrawal(ctx context.Context, marked []config.Key) error {
+	unanswered := marked
+	answered := func(ctx context.Context) (bool, error) {
+		inst, err := s.load(ctx)
+		if err == nil {
+			unanswered = slices.DeleteFunc(slices.Clone(marked), func(key config.Key) bool { return !inst.manages(key) })
+		}
+		return len(unanswered) == 0, err
 	}
-	return lease.ResourceVersion
+	// An error here comes again below.
+	version, _ := s.leaseVersion(ctx)
+	renewedAt, told := time.Now(), false
+	for began := time.Now(); time.Since(began) < jobTimeout && ctx.Err() == nil; {
+		err := pollUntil(ctx, leaseInterval, answered)
+		if err == nil {
+			return nil
+		}
+		latest, leaseErr := s.leaseVersion(ctx)
+		switch {
+		case leaseErr == nil && (latest == "" || latest == version && time.Since(renewedAt) >= leaseSilence):
+			return nil
+		case errors.Is(err, state.ErrNewer) || apierrors.IsForbidden(err):
+			return err
+		case apierrors.IsForbidden(leaseErr):
+			return leaseErr
+		case leaseErr == nil && latest != version:
+			version, renewedAt = latest, time.Now()
+			if !told {
+				s.remark("Waiting for the controller to finish its writes for %s.", unanswered)
+				told = true
+			}
+		}
+	}
+	return fmt.Errorf("none has come for %s in %s", unanswered, jobTimeout)
+}
+
+// manages reports whether the controller has yet to let go of a DaemonSet.
+func (i installation) manages(key config.Key) bool {
+	record, recorded := i.Records[key]
+	return recorded && record.Released == ""
+}
+
+// leaseVersion changes for as long as a leader runs, whatever its clock says. It is empty if nobody holds the Lease.
+func (s *session) leaseVersion(ctx context.Context) (string, error) {
+	lease, err := existing(s.client.CoordinationV1().Leases(s.key.Namespace).Get(ctx, s.key.Name, metav1.GetOptions{}))
+	if err != nil || lease == nil || ptr.Deref(lease.Spec.HolderIdentity, "") == "" {
+		return "", err
+	}
+	return lease.ResourceVersion, nil
 }
