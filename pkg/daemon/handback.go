@@ -93,6 +93,8 @@ func Release(ctx context.Context, client kubernetes.Interface, key, configMap co
 
 	strategy := Manifest(ds).Spec.UpdateStrategy
 	if outdated > 0 && strategy.Type != appsv1.OnDeleteDaemonSetStrategyType {
+		// The manifest may leave the type out, and a patch without it would leave the DaemonSet OnDelete.
+		strategy.Type = appsv1.RollingUpdateDaemonSetStrategyType
 		result.Outdated, result.Withheld = outdated, string(patch.JSON(strategy))
 		strategy = ds.Spec.UpdateStrategy
 	}

@@ -61,7 +61,7 @@ func TestReleaseInMidRolloutWithTheControllerGone(t *testing.T) {
 	e.controller.Crash()
 	e.Must(e.Client.CoreV1().ConfigMaps(tc.Namespace).DeleteCollection(e.Context, metav1.DeleteOptions{}, metav1.ListOptions{}))
 
-	e.Must(contains(e.cli("release"), "datadog/agent: released, and left OnDelete since 3 of its pods are outdated", "datadog/csi: released, with its RollingUpdate"))
+	e.Must(contains(e.cli("release"), "datadog/agent: released, and left OnDelete since 3 of its pods are outdated", `{"type":"RollingUpdate",`, "datadog/csi: released, with its RollingUpdate"))
 	e.Eventually(e.has("agent", census{"agent:1": 3}))
 	e.Must(stays())
 

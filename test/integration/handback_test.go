@@ -180,3 +180,26 @@ func TestReleaseWaitsForASlowWriteOfTheController(t *testing.T) {
 	e.Must(errors.Join(err, contains(output, "Waiting for the controller")))
 	e.Eventually(e.has("agent", census{"agent:1": 1}))
 }
+
+// The controller stores a deleted DaemonSet again while the command runs, and must not then take it back.
+func TestReleaseOfADaemonSetThatIsStoredAgainMeanwhile(t *testing.T) {
+	e := beside(t)
+	e.AddNodes("node", 1)
+	proxy := e.Proxy()
+	e.run("--leader-elect=true", proxy.Flag())
+	e.roll("", agent("1"), csi("1"))
+	proxy.Intercept(func(r *http.Request) tc.Fault {
+		if r.Method == http.MethodPost && strings.HasSuffix(r.URL.Path, "/daemonsets") {
+			return tc.Delay
+		}
+		return tc.NoFault
+	})
+	e.Must(e.Client.AppsV1().DaemonSets(tc.Namespace).Delete(e.Context, "csi", metav1.DeleteOptions{PropagationPolicy: new(metav1.DeletePropagationOrphan)}))
+	e.Eventually(func() error {
+		ds, err := e.Client.AppsV1().DaemonSets(tc.Namespace).Get(e.Context, "csi", metav1.GetOptions{})
+		return tc.Want(err != nil || ds.DeletionTimestamp == nil, "the DaemonSet is still being deleted")
+	})
+	e.Must(contains(e.cli("release"), "datadog/csi: released"))
+	e.quiet()
+	e.Must(equal("the owner", "", e.stored("csi").Annotations[names.Owner]))
+}

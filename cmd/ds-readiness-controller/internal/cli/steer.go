@@ -268,7 +268,7 @@ func (s *session) restart(ctx context.Context, named []string) error {
 			return errNotManaged(entry.Key())
 		case entry.Rollout.Staged().Paced() && record.InRollback() && record.Rejected() && !record.Paused && !s.justPaused(ctx, entry.Key()):
 			return fmt.Errorf("%s is rolling back, and a restart would leave the rejected revision on its nodes until their turn; "+
-				"wait for the rollback, or run `rollout pause` first", entry.Key())
+				"wait for the rollback, or, if you accept that, run `rollout pause` first", entry.Key())
 		}
 	}
 	for _, key := range keys {

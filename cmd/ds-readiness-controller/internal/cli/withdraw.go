@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -30,32 +29,24 @@ const (
 // withdraw tells a running controller to leave the DaemonSets alone, and waits until it has finished the
 // writes that it has begun. One that landed later could leave a pod behind our scheduling gate for good.
 func (s *session) withdraw(ctx context.Context, keys []config.Key, uid types.UID) error {
-	var marked []config.Key
 	for _, key := range keys {
 		if err := daemon.Withdraw(ctx, s.client, key, s.key, uid); err != nil {
 			return fmt.Errorf("releasing %s: %w", key, err)
 		}
-		ds, err := existing(s.client.AppsV1().DaemonSets(key.Namespace).Get(ctx, key.Name, metav1.GetOptions{}))
-		if err != nil {
-			return fmt.Errorf("releasing %s: %w", key, err)
-		}
-		if ds != nil && ds.Annotations[names.Released] != "" {
-			marked = append(marked, key)
-		}
 	}
-	if doubt := s.awaitWithdrawal(ctx, marked); doubt != nil && ctx.Err() == nil {
+	if doubt := s.awaitWithdrawal(ctx, keys, uid); doubt != nil && ctx.Err() == nil {
 		s.remark("Going on without the controller's answer: %v. Afterwards, delete any pod that stays SchedulingGated.", doubt)
 	}
 	return ctx.Err()
 }
 
 // awaitWithdrawal returns nil once the controller has answered, or none runs. Otherwise it says why we cannot be sure.
-func (s *session) awaitWithdrawal(ctx context.Context, marked []config.Key) error {
-	unanswered := marked
+func (s *session) awaitWithdrawal(ctx context.Context, keys []config.Key, uid types.UID) error {
+	unanswered := keys
 	answered := func(ctx context.Context) (bool, error) {
-		inst, err := s.load(ctx)
+		left, err := s.unanswered(ctx, unanswered, uid)
 		if err == nil {
-			unanswered = slices.DeleteFunc(slices.Clone(marked), func(key config.Key) bool { return !inst.manages(key) })
+			unanswered = left
 		}
 		return len(unanswered) == 0, err
 	}
@@ -86,10 +77,30 @@ func (s *session) awaitWithdrawal(ctx context.Context, marked []config.Key) erro
 	return fmt.Errorf("none has come for %s in %s", unanswered, jobTimeout)
 }
 
-// manages reports whether the controller has yet to let go of a DaemonSet.
-func (i installation) manages(key config.Key) bool {
-	record, recorded := i.Records[key]
-	return recorded && record.Released == ""
+// unanswered picks the DaemonSets that the controller has yet to let go of. It marks one that was
+// missing and has been stored again, or the controller would take it back after the command.
+func (s *session) unanswered(ctx context.Context, keys []config.Key, uid types.UID) ([]config.Key, error) {
+	inst, err := s.load(ctx)
+	if err != nil {
+		return nil, err
+	}
+	var left []config.Key
+	for _, key := range keys {
+		if record, recorded := inst.Records[key]; !recorded || record.Released != "" {
+			continue
+		}
+		ds, err := existing(s.client.AppsV1().DaemonSets(key.Namespace).Get(ctx, key.Name, metav1.GetOptions{}))
+		if ds != nil && err == nil && ds.Annotations[names.Released] == "" {
+			err = daemon.Withdraw(ctx, s.client, key, s.key, uid)
+		}
+		if err != nil {
+			return nil, err
+		}
+		if cannotBeStored := ds == nil && inst.Blocked[key] != ""; !cannotBeStored {
+			left = append(left, key)
+		}
+	}
+	return left, nil
 }
 
 // leaseVersion changes for as long as a leader runs, whatever its clock says. It is empty if nobody holds the Lease.

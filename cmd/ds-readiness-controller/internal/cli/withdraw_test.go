@@ -37,13 +37,13 @@ func TestHowLongReleaseWaitsForTheController(t *testing.T) {
 		waits              time.Duration
 		says               string
 	}{
-		"nobody holds the Lease":    {waits: 5 * time.Second},
-		"the leader has crashed":    {lease: func() string { return "1" }, waits: 10 * time.Second},
-		"the leader runs":           {lease: renewed, waits: 100 * time.Second, says: "none has come for [datadog/agent]"},
-		"reads of the Lease fail":   {leaseErr: errors.New("connection refused"), waits: 100 * time.Second, says: "none has come"},
-		"we may not read the Lease": {leaseErr: forbidden, waits: 5 * time.Second, says: "no permission"},
-		"we may not read the state": {lease: renewed, stateErr: forbidden, waits: 5 * time.Second, says: "no permission"},
-		"the DaemonSet is gone":     {lease: renewed, gone: true},
+		"nobody holds the Lease":         {waits: 5 * time.Second},
+		"the leader has crashed":         {lease: func() string { return "1" }, waits: 10 * time.Second},
+		"the leader runs":                {lease: renewed, waits: 100 * time.Second, says: "none has come for [datadog/agent]"},
+		"reads of the Lease fail":        {leaseErr: errors.New("connection refused"), waits: 100 * time.Second, says: "none has come"},
+		"we may not read the Lease":      {leaseErr: forbidden, waits: 5 * time.Second, says: "no permission"},
+		"we may not read the state":      {lease: renewed, stateErr: forbidden, waits: 5 * time.Second, says: "no permission"},
+		"the DaemonSet cannot be stored": {lease: renewed, gone: true},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
@@ -85,7 +85,7 @@ func stateWithARecord(t *testing.T, key, configMap config.Key) *corev1.ConfigMap
 		t.Fatal(err)
 	}
 	stored := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Namespace: configMap.Namespace, Name: names.State(configMap.Name)}}
-	if err := (&state.State{Records: map[config.Key]state.Record{key: record}}).Encode(stored); err != nil {
+	if err := (&state.State{Records: map[config.Key]state.Record{key: record}, Blocked: map[config.Key]string{key: "admission refuses it"}}).Encode(stored); err != nil {
 		t.Fatal(err)
 	}
 	if _, err := state.Decode(stored); err != nil {
