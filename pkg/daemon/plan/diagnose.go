@@ -37,6 +37,8 @@ func (p *planner) diagnose(n *nodeState) Note {
 		return n.noting(ReasonDriverMissing, fmt.Sprintf("the CSI driver %s is not registered", p.missingDriver(n, pod)))
 	case (len(n.extra) > 0 || p.surgeLingers(n)) && p.available(n, pod):
 		return n.noting(ReasonSecondPod, "the built-in controller may add a second pod, or has yet to delete it")
+	case len(n.leaving) > 0 && p.available(n, pod):
+		return n.noting(ReasonOldPodStopping, "a pod that was deleted is still stopping")
 	default:
 		return n.noting(ReasonPodStarting, "the pod has not been Ready for long enough")
 	}
