@@ -89,6 +89,12 @@ type installation struct {
 	bypassEnd time.Time
 }
 
+// managed returns a DaemonSet's record, and reports whether the controller has adopted it and not let go of it.
+func (i installation) managed(key config.Key) (plan.Record, bool) {
+	record, recorded := i.Records[key]
+	return record, recorded && record.Released == ""
+}
+
 // existing turns "not found" into nil.
 func existing[T any](object *T, err error) (*T, error) {
 	if apierrors.IsNotFound(err) {

@@ -201,8 +201,7 @@ func (s *session) send(ctx context.Context, named []string, c command) ([]config
 	requests := map[config.Key]plan.Request{}
 	for _, entry := range picked {
 		key := entry.Key()
-		record, recorded := inst.Records[key]
-		managed := recorded && record.Released == ""
+		record, managed := inst.managed(key)
 		var revision *plan.Revision
 		if managed {
 			revision = c.revision(record, len(named) > 0)
@@ -263,8 +262,8 @@ func (s *session) restart(ctx context.Context, named []string) error {
 	}
 	keys := keysOf(picked)
 	for _, entry := range picked {
-		switch record, recorded := inst.Records[entry.Key()]; {
-		case !recorded || record.Released != "":
+		switch record, managed := inst.managed(entry.Key()); {
+		case !managed:
 			return errNotManaged(entry.Key())
 		case entry.Rollout.Staged().Paced() && record.InRollback() && record.Rejected() && !record.Paused && !s.justPaused(ctx, entry.Key()):
 			return fmt.Errorf("%s is rolling back, and a restart would leave the rejected revision on its nodes until their turn; "+

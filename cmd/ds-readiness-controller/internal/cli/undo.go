@@ -23,8 +23,8 @@ func (s *session) undo(ctx context.Context, named []string, to plan.RevisionID) 
 		return fmt.Errorf("`rollout undo` is for one DaemonSet; name one of %s", joined(keysOf(picked)))
 	}
 	key := picked[0].Key()
-	record, recorded := inst.Records[key]
-	if !recorded || record.Released != "" {
+	record, managed := inst.managed(key)
+	if !managed {
 		return errNotManaged(key)
 	}
 	if daemon.AwaitsRollback(record, picked[0]) {

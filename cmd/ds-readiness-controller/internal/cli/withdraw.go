@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/utils/ptr"
 
+	"github.com/dsreadinesscontroller/ds-readiness-controller/cmd/ds-readiness-controller/internal/manager"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/names"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/internal/state"
 	"github.com/dsreadinesscontroller/ds-readiness-controller/pkg/config"
@@ -20,8 +21,6 @@ import (
 const (
 	// leaseInterval is how long we wait for the controller before each look at its Lease.
 	leaseInterval = 5 * time.Second
-	// leaseSilence is how long a leader goes on writing after it last renewed the Lease.
-	leaseSilence = 10 * time.Second
 	// jobTimeout covers the three writes that replace a pod, each behind a webhook that takes the most time allowed.
 	jobTimeout = 100 * time.Second
 )
@@ -60,7 +59,7 @@ func (s *session) awaitWithdrawal(ctx context.Context, keys []config.Key, uid ty
 		}
 		latest, leaseErr := s.leaseVersion(ctx)
 		switch {
-		case leaseErr == nil && (latest == "" || latest == version && time.Since(renewedAt) >= leaseSilence):
+		case leaseErr == nil && (latest == "" || latest == version && time.Since(renewedAt) >= manager.RenewDeadline):
 			return nil
 		case errors.Is(err, state.ErrNewer) || apierrors.IsForbidden(err):
 			return err
@@ -86,7 +85,7 @@ func (s *session) unanswered(ctx context.Context, keys []config.Key, uid types.U
 	}
 	var left []config.Key
 	for _, key := range keys {
-		if record, recorded := inst.Records[key]; !recorded || record.Released != "" {
+		if _, managed := inst.managed(key); !managed {
 			continue
 		}
 		ds, err := existing(s.client.AppsV1().DaemonSets(key.Namespace).Get(ctx, key.Name, metav1.GetOptions{}))

@@ -15,9 +15,11 @@ import (
 	"k8s.io/client-go/tools/leaderelection/resourcelock"
 )
 
+// RenewDeadline is how long a leader goes on writing after it last renewed the Lease.
+const RenewDeadline = 10 * time.Second
+
 const (
 	leaseDuration = 15 * time.Second
-	renewDeadline = 10 * time.Second
 	retryPeriod   = 2 * time.Second
 )
 
@@ -38,7 +40,7 @@ func (m *manager) elect(ctx context.Context, lead func(context.Context) error) e
 	}}
 	won := make(chan context.Context, 1)
 	elector, err := leaderelection.NewLeaderElector(leaderelection.LeaderElectionConfig{
-		Name: m.ConfigMap.Name, Lock: lock, LeaseDuration: leaseDuration, RenewDeadline: renewDeadline, RetryPeriod: retryPeriod, ReleaseOnCancel: true,
+		Name: m.ConfigMap.Name, Lock: lock, LeaseDuration: leaseDuration, RenewDeadline: RenewDeadline, RetryPeriod: retryPeriod, ReleaseOnCancel: true,
 		Callbacks: leaderelection.LeaderCallbacks{
 			OnStartedLeading: func(term context.Context) { won <- term },
 			OnStoppedLeading: func() {},
@@ -117,14 +119,14 @@ func (l *fencingLock) Update(ctx context.Context, record resourcelock.LeaderElec
 }
 
 func (l *fencingLock) renew(ctx context.Context, record resourcelock.LeaderElectionRecord, write func(context.Context, resourcelock.LeaderElectionRecord) error) error {
-	until := time.Now().Add(renewDeadline)
+	until := time.Now().Add(RenewDeadline)
 	if record.HolderIdentity != l.Identity() {
 		// The elector gives the Lease up before it tells us that it has lost it.
 		l.fence.until.Store(&time.Time{})
 		return write(ctx, record)
 	}
 	// One request that hangs must leave time for another.
-	ctx, cancel := context.WithTimeout(ctx, renewDeadline/2)
+	ctx, cancel := context.WithTimeout(ctx, RenewDeadline/2)
 	defer cancel()
 	err := write(ctx, record)
 	if err == nil {
